@@ -1,0 +1,20 @@
+"""The Multi-Range Attention Transformer for image super-resolution."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mat_arch.archs.mat_arch import MAT
+    from mat_arch.checkpoints import load
+    from mat_arch.upscaling import upscale_image
+
+__all__ = ["MAT", "load", "upscale_image"]
+
+# Imported on first use, so that a command which needs no torch does not wait for it.
+_HOMES = {"MAT": "archs.mat_arch", "load": "checkpoints", "upscale_image": "upscaling"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Networks for BasicSR's ARCH_REGISTRY."""
