@@ -1,0 +1,47 @@
+"""The networks that MAT is measured against. Each raises ImportError if its package is not installed."""
+
+from torch import nn
+
+import mat_arch  # noqa: F401  (mends BasicSR's import)
+
+CLASSICAL = {
+    "num_feat": 156,
+    "num_block": 6,
+    "depth": 6,
+    "kernel_sizes": [13, 15, 17],
+    "dilations": [[1, 1, 1], [4, 4, 3]],
+    "expanded_ratio": 2,
+    "squeeze_factor": 2,
+    "upsampler": "pixelshuffle",
+}
+LIGHT = {"depths": [6] * 4, "embed_dim": 60, "num_heads": [6] * 4, "mlp_ratio": 2, "upsampler": "pixelshuffledirect"}
+
+
+class Padded(nn.Module):
+    """Pads the input to whole windows and crops the output, as the peers' own test scripts do."""
+
+    def __init__(self, net: nn.Module, window: int, scale: int) -> None:
+        super().__init__()
+        self.net, self.window, self.scale = net, window, scale
+
+    def forward(self, x):
+        height, width = x.shape[2:]
+        x = nn.functional.pad(x, (0, -width % self.window, 0, -height % self.window), mode="reflect")
+        return self.net(x)[:, :, : height * self.scale, : width * self.scale]
+
+
+def padded_size(height: int, width: int, window: int) -> tuple[int, int]:
+    """The peers are told the size of their input, or they rebuild their masks in every call."""
+    return height + -height % window, width + -width % window
+
+
+def swinir_light(height: int, width: int, scale: int = 4) -> nn.Module:
+    from basicsr.archs.swinir_arch import SwinIR
+
+    return Padded(SwinIR(img_size=padded_size(height, width, 8), window_size=8, upscale=scale, **LIGHT), 8, scale)
+
+
+def srformer_light(height: int, width: int, scale: int = 4) -> nn.Module:
+    from spandrel_extra_arches.architectures.SRFormer import SRFormer
+
+    return Padded(SRFormer(img_size=padded_size(height, width, 16), window_size=16, upscale=scale, **LIGHT), 16, scale)

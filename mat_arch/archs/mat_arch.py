@@ -1,0 +1,436 @@
+"""MAT, the Multi-Range Attention Transformer for image super-resolution (Xie et al., arXiv:2411.17214).
+
+This file needs only torch: copy it into the `archs` folder of a BasicSR fork and it registers `MAT` there. Where the
+`mat_arch` package is installed too, its kernels compute the layers below, and step aside for any that you edit,
+replace or hook. Equation numbers are the paper's. MIT licence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
+MIN_SIDE = 64  # the training patch, which the published dilations span
+TILE = 4  # queries along a side of a tile: larger ones gather fewer keys and mask more logits
+CHUNK_LOGITS = 1 << 22  # logits computed at once
+
+
+def window_starts(length: int, size: int, dilation: int, device: torch.device | None = None) -> Tensor:
+    """The window rule: for each position along an axis, the first of its `size` keys, which are `dilation` apart.
+
+    A position sees only its sub-grid, the positions with the same remainder by `dilation`. Its window is centred on
+    it, and shifts at a border to stay whole.
+    """
+    position = torch.arange(length, device=device)
+    first = position % dilation
+    last = position + (length - 1 - position) // dilation * dilation
+    return torch.minimum(torch.maximum(position - size // 2 * dilation, first), last - (size - 1) * dilation)
+
+
+def axis_tiles(length: int, size: int, dilation: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Cut each sub-grid of an axis into tiles of queries, each with the union of its queries' windows.
+
+    Returns the queries (tiles, TILE), the keys (tiles, union), each pair's place in the bias table or one past its end
+    if the key is outside the query's window (tiles, TILE, union), and where each position is among the queries.
+    """
+    starts = window_starts(length, size, dilation, device)
+    tile = torch.arange((length + TILE * dilation - 1) // (TILE * dilation) * dilation, device=device)[:, None]
+    queries = (tile // dilation * TILE + torch.arange(TILE, device=device)) * dilation + tile % dilation
+    queries = queries + ((length - 1 - queries) // dilation).clamp(max=0) * dilation  # spare places repeat the last
+    keys = starts[queries[:, :1]] + torch.arange(TILE + size - 1, device=device) * dilation
+    into_window = keys[:, None] - starts[queries][:, :, None]
+    offsets = (keys[:, None] - queries[:, :, None]) // dilation + size - 1
+    offsets = offsets.masked_fill((into_window < 0) | (into_window >= size * dilation), 2 * size - 1)
+    position = torch.arange(length, device=device)
+    places = (position // (TILE * dilation) * dilation + position % dilation) * TILE + position // dilation % TILE
+    return queries, keys.masked_fill(keys >= length, 0), offsets, places
+
+
+def regional_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, size: int, dilation: int) -> Tensor:
+    """RA (Eq. 2), and with a dilation SGA (Eq. 4), over windows of `size` × `size` keys.
+
+    `q`, `k`, `v` and the result are (B, H, W, heads, head_dim). `bias` is (heads, 2 size − 1, 2 size − 1).
+    """
+    batch, height, width, heads, dim = q.shape
+    query_rows, key_rows, row_offsets, row_places = axis_tiles(height, size, dilation, q.device)
+    query_columns, key_columns, column_offsets, column_places = axis_tiles(width, size, dilation, q.device)
+    union = TILE + size - 1
+
+    table = q.new_zeros(heads, 2 * size - 1, 2 * size - 1) if bias is None else bias.to(q.dtype)
+    table = F.pad(table, (0, 1, 0, 1), value=-torch.inf)[:, :, column_offsets]
+
+    def gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        x = x.index_select(1, rows.flatten()).index_select(2, columns.flatten())
+        x = x.reshape(batch, *rows.shape, *columns.shape, heads, dim)
+        return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5).flatten(1, 3)
+
+    def attend(band: slice) -> Tensor:
+        mask = table.index_select(1, row_offsets[band].flatten())
+        mask = mask.reshape(heads, -1, TILE, union, *column_offsets.shape).permute(1, 4, 0, 2, 5, 3, 6)
+        y = F.scaled_dot_product_attention(
+            gather(q, query_rows[band], query_columns),
+            gather(k, key_rows[band], key_columns),
+            gather(v, key_rows[band], key_columns),
+            mask.reshape(1, -1, TILE**2, union**2),
+        )
+        y = y.reshape(batch, query_rows[band].shape[0], query_columns.shape[0], heads, TILE, TILE, dim)
+        return y.permute(0, 1, 4, 2, 5, 3, 6).flatten(3, 4).flatten(1, 2)
+
+    if isinstance(height, int):
+        step = max(1, CHUNK_LOGITS // (max(batch, 1) * heads * width * TILE * union**2))
+        y = torch.cat([attend(slice(top, top + step)) for top in range(0, len(query_rows), step)], dim=1)
+    else:  # being exported: a graph cannot hold a loop whose length depends on the image
+        y = attend(slice(None))
+    return y.index_select(1, row_places).index_select(2, column_places)
+
+
+def multi_range_attention(
+    qkv: Tensor, biases: Sequence[Tensor], sizes: Sequence[int], dilations: Sequence[int], heads: int, scale: float
+) -> Tensor:
+    """The concatenation in Eq. 3 and 5: (B, H, W, 3C) ordered [range][q, k, v][head][head_dim] to (B, H, W, C).
+
+    `biases` has a table for each range, or is empty.
+    """
+    dim = qkv.shape[-1] // (3 * heads)
+    ranges = qkv.reshape(*qkv.shape[:3], len(sizes), 3, heads // len(sizes), dim)
+    results = []
+    for i, size in enumerate(sizes):
+        q, k, v = ranges[:, :, :, i].unbind(3)
+        q = q * (scale * dim**0.5)  # the attention call divides by √dim
+        results.append(regional_attention(q, k, v, biases[i] if biases else None, size, dilations[i]))
+    return torch.cat(results, dim=3).flatten(3)
+
+
+class Operations:
+    """The two places where a back end steps in. These plain forms are the specification."""
+
+    def attention(self, *arguments: Any) -> Tensor:
+        """See `multi_range_attention`."""
+        return multi_range_attention(*arguments)
+
+    def chain(self, x: Tensor, *layers: nn.Module, residual: Tensor | None = None) -> Tensor:
+        """`x` through each of `layers` in turn, plus `residual`."""
+        for layer in layers:
+            x = layer(x)
+        return x if residual is None else residual + x
+
+
+def conv(inputs: int, outputs: int, size: int, groups: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2, groups=groups)
+
+
+class ChannelAttention(nn.Module):
+    """Scales each channel of (B, C, H, W) by a gate computed from the means over the whole image."""
+
+    def __init__(self, channels: int, squeeze_factor: int) -> None:
+        super().__init__()
+        narrow = channels // squeeze_factor
+        self.attention = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), conv(channels, narrow, 1), nn.SiLU(), conv(narrow, channels, 1), nn.Sigmoid()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.attention(x)
+
+
+class LAB(nn.Module):
+    """Local aggregation block: a depth-wise convolution and channel attention, on (B, C, H, W)."""
+
+    def __init__(self, channels: int, expanded_ratio: float, squeeze_factor: int, size: int) -> None:
+        super().__init__()
+        wide = int(channels * expanded_ratio)
+        self.net = nn.Sequential(
+            conv(channels, wide, 1),
+            nn.GELU(),
+            conv(wide, wide, size, groups=wide),
+            nn.GELU(),
+            ChannelAttention(wide, squeeze_factor),
+            conv(wide, channels, 1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.net(x)
+
+
+class MA(nn.Module):
+    """Multi-range attention (Eq. 3): each group of heads has a window of its own size. On (B, H, W, C)."""
+
+    def __init__(self, config: dict[str, Any], dilations: Sequence[int], ops: Operations) -> None:
+        super().__init__()
+        channels = config["num_feat"]
+        self.ops = ops
+        self.sizes, self.dilations, self.heads = list(config["kernel_sizes"]), list(dilations), config["num_head"]
+        self.scale = float(config["qk_scale"] or (channels // self.heads) ** -0.5)
+        self.qkv = nn.Linear(channels, 3 * channels, bias=config["qkv_bias"])
+        self.rpb = nn.ParameterList()
+        for size in self.sizes if config["rel_pos_bias"] else ():
+            table = torch.empty(self.heads // len(self.sizes), 2 * size - 1, 2 * size - 1)
+            self.rpb.append(nn.Parameter(nn.init.trunc_normal_(table, std=0.02)))
+        self.proj = nn.Linear(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.ops.attention(self.qkv(x), list(self.rpb), self.sizes, self.dilations, self.heads, self.scale)
+        return self.proj(x)
+
+    def extra_repr(self) -> str:
+        return f"sizes={self.sizes}, dilations={self.dilations}, heads={self.heads}"
+
+
+class SMA(MA):
+    """Sparse multi-range attention (Eq. 5): MA with dilated windows, which reach further at the same cost."""
+
+
+class MSConv(nn.Module):
+    """Adds to each group of channels of (B, C, H, W) its depth-wise convolution, with a size for each group."""
+
+    def __init__(self, channels: int, sizes: Sequence[int]) -> None:
+        super().__init__()
+        share, rest = divmod(channels, len(sizes))
+        self.widths = [share + rest] + [share] * (len(sizes) - 1)
+        self.proj = nn.ModuleList(conv(width, width, sizes[i], groups=width) for i, width in enumerate(self.widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + torch.cat([self.proj[i](group) for i, group in enumerate(x.split(self.widths, dim=1))], dim=1)
+
+
+class MSConvStar(nn.Module):
+    """The feed-forward network (Figure 4): MSConv, then one half of the channels gates the other. On (B, H, W, C)."""
+
+    def __init__(self, channels: int, mlp_ratio: float, sizes: Sequence[int]) -> None:
+        super().__init__()
+        hidden = int(channels * mlp_ratio)
+        self.fc1 = conv(channels, hidden, 1)
+        self.dwconv = MSConv(hidden, sizes)
+        self.fc2 = conv(hidden // 2, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.dwconv(self.fc1(x.permute(0, 3, 1, 2))).chunk(2, dim=1)
+        return self.fc2(F.gelu(gate) * value).permute(0, 2, 3, 1)
+
+
+class MAB(nn.Module):
+    """Multi-range attention block, on (B, H, W, C). The paper counts a pair of these, MA then SMA, as one."""
+
+    def __init__(self, config: dict[str, Any], dilations: Sequence[int], ops: Operations) -> None:
+        super().__init__()
+        self.ops = ops
+        self.norm1 = nn.LayerNorm(config["num_feat"])
+        self.attn = (SMA if max(dilations) > 1 else MA)(config, dilations, ops)
+        self.norm2 = nn.LayerNorm(config["num_feat"])
+        self.ffn = MSConvStar(config["num_feat"], config["mlp_ratio"], config["dw_sizes"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.ops.chain(x, self.norm1, self.attn, residual=x)  # x + attn(norm1(x))
+        return self.ops.chain(x, self.norm2, self.ffn, residual=x)  # x + ffn(norm2(x))
+
+
+class RMAG(nn.Module):
+    """Residual multi-range attention group (Figure 2): LAB, the MABs and a convolution. On (B, C, H, W)."""
+
+    def __init__(self, config: dict[str, Any], ops: Operations) -> None:
+        super().__init__()
+        channels = config["num_feat"]
+        self.ops = ops
+        self.lab = LAB(channels, config["expanded_ratio"], config["squeeze_factor"], config["local_dwconv"])
+        self.mabs = nn.Sequential(*(MAB(config, config["dilations"][i % 2], ops) for i in range(config["depth"])))
+        self.conv = conv(channels, channels, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.mabs(self.ops.chain(x, self.lab).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self.ops.chain(y, self.conv, residual=x)
+
+
+def upsampler_for(kind: str, channels: int, outputs: int, scale: int) -> nn.Sequential:
+    """The reconstruction module: MAT-light's `pixelshuffledirect`, or classical MAT's `pixelshuffle`."""
+    if kind == "pixelshuffledirect":
+        return nn.Sequential(conv(channels, outputs * scale**2, 3), nn.PixelShuffle(scale))
+    layers = nn.Sequential()
+    layers.add_module("conv_before_upsample", nn.Sequential(conv(channels, 64, 3), nn.LeakyReLU()))
+    steps = [3] if scale == 3 else [2] * (scale.bit_length() - 1)
+    shuffles = [layer for step in steps for layer in (conv(64, 64 * step**2, 3), nn.PixelShuffle(step))]
+    layers.add_module("upsample", nn.Sequential(*shuffles))
+    layers.add_module("conv_last", conv(64, outputs, 3))
+    return layers
+
+
+def reflect_to(x: Tensor, dim: int, least: int) -> Tensor:
+    """`x` reflected at the end of `dim`, again and again if need be, until it is `least` long."""
+    length = x.shape[dim]
+    if isinstance(length, int) and length >= least:
+        return x
+    position = torch.arange(torch.sym_max(length, least), device=x.device)
+    period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
+    return x.index_select(dim, torch.minimum(position % period, period - position % period))
+
+
+def without_autocast(device: torch.device) -> Any:
+    """Keeps pixel values in the weights' precision: bf16 has hardly the 8 bits of an image."""
+    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
+
+
+class MAT(nn.Module):
+    """Images (B, num_in_ch, H, W) in [0, 1] to (B, num_out_ch, upscale H, upscale W). The defaults are MAT-light ×4.
+
+    `dilations` has a row for the even blocks and a row for the odd ones, with an entry for each of `kernel_sizes`.
+    `backend` is auto, torch, numba, triton or natten. `self_ensemble` gives MAT+ in eval mode. `scale` (the same as
+    `upscale`) and `window_size` (unused) are there because some forks pass them.
+    """
+
+    mean: Tensor
+
+    def __init__(
+        self,
+        num_in_ch: int = 3,
+        num_out_ch: int = 3,
+        num_feat: int = 60,
+        num_block: int = 4,
+        depth: int = 4,
+        num_head: int = 6,
+        kernel_sizes: Sequence[int] = (7, 9, 11),
+        dilations: Sequence[Sequence[int]] = ((1, 1, 1), (9, 7, 5)),
+        expanded_ratio: float = 1,
+        squeeze_factor: int = 4,
+        local_dwconv: int = 3,
+        mlp_ratio: float = 2,
+        dw_sizes: Sequence[int] = (1, 3, 5, 7),
+        rel_pos_bias: bool = True,
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        img_range: float = 1,
+        upsampler: str = "pixelshuffledirect",
+        upscale: int | None = None,
+        backend: str = "auto",
+        self_ensemble: bool = False,
+        scale: int | None = None,
+        window_size: int | None = None,
+    ) -> None:
+        given = {key: as_lists(value) for key, value in locals().items() if key not in NOT_CONFIG}
+        super().__init__()
+        require(scale is None or upscale in (None, scale), "upscale", upscale, f"equal scale, which is {scale}")
+        self.upscale = next(value for value in (upscale, scale, 4) if value is not None)
+        self.config = {**given, "upscale": self.upscale, "qk_scale": qk_scale or None}
+        check_config(self.config)
+        self.self_ensemble = self_ensemble
+        self.img_range = img_range
+        self.min_side = max(MIN_SIDE, *(size * row[i] for row in dilations for i, size in enumerate(kernel_sizes)))
+        mean = RGB_MEAN if num_in_ch == num_out_ch == 3 else (0.0,)
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
+
+        self.ops = operations_for(backend)
+        self.fea_conv = conv(num_in_ch, num_feat, 3)
+        self.body = nn.Sequential(*(RMAG(self.config, self.ops) for _ in range(num_block)))
+        self.conv_afterbody = conv(num_feat, num_feat, 3)
+        self.upsampler = upsampler_for(upsampler, num_feat, num_out_ch, self.upscale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() != 4 or x.shape[1] != self.config["num_in_ch"]:
+            raise ValueError(f"MAT takes (batch, {self.config['num_in_ch']}, height, width), not {tuple(x.shape)}")
+        return self.ensemble(x) if self.self_ensemble and not self.training else self.restore(x)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """One pass through the network (Figure 2)."""
+        height, width = x.shape[2:]
+        x = reflect_to(reflect_to(x, 2, self.min_side), 3, self.min_side)
+        x = ((x - self.mean) * self.img_range).contiguous(memory_format=torch.channels_last)
+        with without_autocast(x.device):
+            x = self.ops.chain(x, self.fea_conv)
+        x = self.ops.chain(self.body(x), self.conv_afterbody, residual=x)
+        with without_autocast(x.device):
+            x = self.ops.chain(x.to(self.mean.dtype), self.upsampler)
+        x = x.narrow(2, 0, height * self.upscale).narrow(3, 0, width * self.upscale)
+        return torch.add(self.mean, x, alpha=1 / self.img_range).contiguous()
+
+    def ensemble(self, x: Tensor) -> Tensor:
+        """MAT+: the mean over the 8 flips and transposes."""
+        total: Any = 0
+        for axes in ([], [2], [3], [2, 3]):
+            flipped = x.flip(axes)
+            total = total + (self.restore(flipped) + self.restore(flipped.mT).mT).flip(axes)
+        return total / 8
+
+
+NOT_CONFIG = ("self", "__class__", "backend", "self_ensemble", "scale", "window_size")
+
+
+def as_lists(value: Any) -> Any:
+    return [as_lists(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def require(holds: bool, key: str, value: Any, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"{key} is {value!r}, but must {rule}")
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Refuse, by the key's name, a configuration that describes no network."""
+
+    def check(key: str, holds: bool, rule: str) -> None:
+        require(holds, key, config[key], rule)
+
+    def counts(values: Any) -> bool:
+        return isinstance(values, list) and len(values) > 0 and all(type(n) is int and n > 0 for n in values)
+
+    for key in ("num_in_ch", "num_out_ch", "num_feat", "num_block", "depth", "num_head", "squeeze_factor", "upscale"):
+        check(key, counts([config[key]]), "be a positive whole number")
+    for key in ("expanded_ratio", "mlp_ratio", "img_range"):
+        check(key, isinstance(config[key], (int, float)) and config[key] > 0, "be a positive number")
+    for key in ("rel_pos_bias", "qkv_bias"):
+        check(key, config[key] in (True, False), "be true or false")
+    for key in ("kernel_sizes", "dw_sizes"):
+        check(key, counts(config[key]) and all(size % 2 for size in config[key]), "be a list of positive odd numbers")
+    check("local_dwconv", counts([config["local_dwconv"]]) and config["local_dwconv"] % 2, "be positive and odd")
+    check("qk_scale", isinstance(config["qk_scale"] or 1, (int, float)), "be a number or null")
+
+    channels, heads, ranges = config["num_feat"], config["num_head"], len(config["kernel_sizes"])
+    rows = config["dilations"]
+    fits = isinstance(rows, list) and len(rows) == 2 and all(counts(row) and len(row) == ranges for row in rows)
+    check("dilations", fits, f"be two lists of {ranges} positive whole numbers, one for each of kernel_sizes")
+    check("num_head", channels % heads == 0, f"divide num_feat, which is {channels}")
+    check("num_head", heads % ranges == 0, f"be a multiple of the number of kernel_sizes, which is {ranges}")
+    wide, hidden = int(channels * config["expanded_ratio"]), int(channels * config["mlp_ratio"])
+    check("squeeze_factor", config["squeeze_factor"] <= wide, f"be at most num_feat × expanded_ratio, which is {wide}")
+    fits = hidden % 2 == 0 and hidden >= len(config["dw_sizes"])
+    check("mlp_ratio", fits, "make num_feat × mlp_ratio even, and at least the number of dw_sizes")
+    kind, scale = config["upsampler"], config["upscale"]
+    check("upsampler", kind in ("pixelshuffledirect", "pixelshuffle"), "be pixelshuffledirect or pixelshuffle")
+    fits = kind == "pixelshuffledirect" or scale == 3 or scale & (scale - 1) == 0
+    check("upscale", fits, "be 3 or a power of 2 with the pixelshuffle upsampler")
+
+
+def operations_for(backend: str) -> Any:
+    """The package's kernels if it is installed, else the plain operations."""
+    if backend == "torch":
+        return Operations()
+    try:
+        from mat_arch.kernels import Kernels
+    except ImportError:
+        require(backend == "auto", "backend", backend, "be auto or torch, unless you install the mat_arch package")
+        return Operations()
+    return Kernels(backend, Operations(), globals())
+
+
+def register_with_host() -> None:
+    """Register `MAT` with the fork that this file was copied into, in place of any other."""
+    host = __name__.partition(".")[0]
+    if host == "mat_arch":
+        return  # the package registers its own copy, once BasicSR is imported
+    # Plugins such as HAT have no registry of their own, and use BasicSR's.
+    for name in (f"{host}.utils.registry", "basicsr.utils.registry"):
+        try:
+            registry = import_module(name).ARCH_REGISTRY
+        except ImportError:
+            continue
+        for spelling in ("MAT", "mat"):
+            registry._obj_map.pop(spelling, None)
+        registry.register(MAT)
+        return
+
+
+register_with_host()

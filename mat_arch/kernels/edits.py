@@ -1,0 +1,56 @@
+"""Finds out which parts of the arch file, or of a fork's copy, are still what the kernels compute.
+
+After a change to one of these functions, make the kernels follow it, then record the digest that
+`tests/test_fusion.py` prints.
+"""
+
+import ast
+import inspect
+import textwrap
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+OPERATIONS = {
+    "window_starts": 0xFD490235,
+    "axis_tiles": 0x6A413F0E,
+    "regional_attention": 0x3F8C6592,
+    "multi_range_attention": 0xD51D7438,
+    "Operations.attention": 0x50E36FE5,
+    "Operations.chain": 0x7CE2CE33,
+}
+FORWARDS = {
+    "ChannelAttention": 0x3BFDA5E1,
+    "LAB": 0x82CC2CE9,
+    "MA": 0xFB08AFA2,
+    "MSConv": 0x4E8F5FE2,
+    "MSConvStar": 0xDE774CBC,
+}
+
+
+@cache
+def digest(function: Callable[..., Any] | None) -> int | None:
+    """A checksum of what a function does, whatever its comments, docstring and layout. None without its source."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]  # type: ignore[union-attr]
+    except (AttributeError, OSError, SyntaxError):
+        return None
+    if isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition):
+        del definition.body[0]
+    return zlib.crc32(ast.unparse(definition).encode())
+
+
+def find(namespace: dict[str, Any], name: str) -> Any:
+    owner, _, method = name.partition(".")
+    return getattr(namespace.get(owner), method, None) if method else namespace.get(owner)
+
+
+def edited_operations(namespace: dict[str, Any]) -> list[str]:
+    return [name for name, expected in OPERATIONS.items() if digest(find(namespace, name)) != expected]
+
+
+def published_forwards(namespace: dict[str, Any]) -> list[tuple[str, Callable[..., Any]]]:
+    """The name and `forward` of each layer class that is unedited."""
+    forwards = [(name, find(namespace, f"{name}.forward")) for name in FORWARDS]
+    return [(name, forward) for name, forward in forwards if digest(forward) == FORWARDS[name]]
