@@ -1,0 +1,50 @@
+"""The dataset that our commands use in place of BasicSR's PairedImageDataset."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from basicsr.data.transforms import augment, paired_random_crop
+from basicsr.utils import bgr2ycbcr, img2tensor
+from basicsr.utils.registry import DATASET_REGISTRY
+from torch.utils.data import Dataset
+from torchvision.transforms.functional import normalize
+
+from mat_arch.data.pairs import Pairs
+
+KEYS = frozenset(
+    {"dataroot_gt", "dataroot_lq", "io_backend", "meta_info_file", "filename_tmpl", "phase", "scale"}
+    | {"gt_size", "use_hflip", "use_rot", "color", "mean", "std"}
+)
+
+
+@DATASET_REGISTRY.register()
+class MATPairedDataset(Dataset):
+    """Gives PairedImageDataset's samples for the same options and the same state of Python's `random`.
+
+    It also reads sets as they are published, names a damaged image, and converts only the patch to float.
+    """
+
+    def __init__(self, opt: dict[str, Any]) -> None:
+        self.opt = opt
+        self.pairs = Pairs(opt)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        opt = self.opt
+        gt, lq = self.pairs.images(index)
+        if opt["phase"] == "train":
+            gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])
+            gt, lq = augment([gt, lq], opt["use_hflip"], opt["use_rot"])
+        gt_path, lq_path = self.pairs.paths(index)
+        return {"lq": self._tensor(lq), "gt": self._tensor(gt), "lq_path": lq_path, "gt_path": gt_path}
+
+    def _tensor(self, image: np.ndarray) -> torch.Tensor:
+        image = image.astype(np.float32) / 255
+        if self.opt.get("color") == "y":
+            image = bgr2ycbcr(image, y_only=True)[..., None]
+        tensor = img2tensor(image)
+        mean, std = self.opt.get("mean"), self.opt.get("std")
+        return normalize(tensor, mean or 0.0, std or 1.0, inplace=True) if mean or std else tensor
