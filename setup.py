@@ -1,8 +1,9 @@
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, find_packages, setup
 
 HERE = Path(__file__).parent
+OPTIONS = ["mat_arch.options", *(f"mat_arch.options.{name}" for name in find_namespace_packages(HERE / "options"))]
 
 setup(
     name="mat_arch",
@@ -10,7 +11,10 @@ setup(
     description="The Multi-Range Attention Transformer for image super-resolution, as a BasicSR plugin",
     license="MIT",
     python_requires=">=3.11",
-    packages=find_packages(include=["mat_arch*"]),
+    # options/ travels inside the package, for `prepare options` and the quickstart.
+    packages=[*find_packages(include=["mat_arch*"]), *OPTIONS],
+    package_dir={"mat_arch.options": "options"},
+    package_data={package: ["*.yml"] for package in OPTIONS},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={"natten": ["natten"], "onnx": ["onnx", "onnxscript"]},
 )

@@ -12,8 +12,8 @@ from mat_arch.errors import InputError
 
 Size = tuple[int, int]  # height, width
 
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def decode(content: bytes, name: object, keep_grey: bool = False) -> np.ndarray:
@@ -39,16 +39,21 @@ def png_shape(head: bytes) -> tuple[int, int, int]:
 
 
 def peek_size(file: BinaryIO) -> Size | None:
-    """The size in an image's header, without decoding it. None if the file looks cut short or foreign."""
+    """The size in an image's header. None if it takes decoding to tell that the file is whole."""
     try:
         head = file.read(26)
         if head.startswith(_PNG_START):  # Pillow takes several times as long, and a set has 65,000 of these.
-            kind, size = "PNG", png_shape(head)[:2]
-        else:
-            with Image.open(file) as image:
-                kind, size = str(image.format), (image.height, image.width)
-        ending = _ENDINGS.get(kind, b"")
-        file.seek(-len(ending), os.SEEK_END)
-        return size if file.read() == ending else None
+            return png_shape(head)[:2] if _ends_with(file, _PNG_END) else None
+        with Image.open(file, formats=["JPEG", "BMP", "WEBP"]) as image:  # Opening a WebP checks its length.
+            if head.startswith(_JPEG_START) and not _ends_with(file, _JPEG_END):
+                return None
+            if image.format == "BMP" and file.seek(0, os.SEEK_END) != int.from_bytes(head[2:6], "little"):
+                return None
+            return image.height, image.width
     except (OSError, ValueError, struct.error, Image.DecompressionBombError):
         return None
+
+
+def _ends_with(file: BinaryIO, ending: bytes) -> bool:
+    file.seek(-len(ending), os.SEEK_END)
+    return file.read() == ending
