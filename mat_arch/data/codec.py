@@ -32,7 +32,7 @@ def encode(image: np.ndarray) -> bytes:
     return cv2.imencode(".png", image)[1].tobytes()
 
 
-def png_shape(head: bytes) -> tuple[int, int, int]:
+def png_shape(head: bytes | memoryview) -> tuple[int, int, int]:
     """Height, width and channels (1 or 3) from the first 26 bytes of a PNG."""
     width, height, _, colour_type = struct.unpack_from(">IIBB", head, len(_PNG_START))
     return height, width, 3 if colour_type & 2 else 1

@@ -38,7 +38,7 @@ class LmdbWriter:
         self._commit({key: None for key in self._keys() if source_of(key.decode()) not in names})
         with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / INDEX) as index:
             for key, crop in transaction.cursor():
-                index.write(b"%b.png (%d,%d,%d) 1\n" % (key, *png_shape(crop)))
+                index.write(b"%b.png (%d,%d,%d) 1\n" % (bytes(key), *png_shape(crop)))
         return self._environment.stat()["entries"]
 
     def close(self) -> None:
