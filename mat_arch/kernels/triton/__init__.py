@@ -1,0 +1,34 @@
+"""The Triton back end: fused kernels for CUDA GPUs. With TRITON_INTERPRET=1 they run on a CPU, slowly, for tests."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from mat_arch.kernels.triton.attention_ops import attention
+from mat_arch.kernels.triton.layers import attention_block, conv, local_block, star_block
+from mat_arch.kernels.triton.runtime import INTERPRETED
+from mat_arch.kernels.triton.self_check import disagreement
+
+__all__ = ["attention", "attention_block", "conv", "device_refusal", "local_block", "refusal", "star_block"]
+
+MAX_HEAD_DIM = 64
+
+
+def device_refusal(device: torch.device) -> str | None:
+    """Why the kernels cannot be trusted on `device`. Compiles and runs them to find out."""
+    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
+        return f"it needs a CUDA GPU, and the input is on {device}: use auto, or set TRITON_INTERPRET=1 to test it"
+    try:
+        # A thread of its own has none of the caller's modes: inference, autocast, checkpointing or tracing.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(disagreement, device).result()
+    except Exception as error:  # whatever a compiler or a driver that we never saw may raise
+        return f"its kernels fail to build or run ({type(error).__name__}: {error})"
+
+
+def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"it takes fp32, fp16 and bf16, and the input is {dtype}"
+    if head_dim > MAX_HEAD_DIM:
+        return f"it takes heads of up to {MAX_HEAD_DIM} channels, and num_feat / num_head is {head_dim}"
+    return None

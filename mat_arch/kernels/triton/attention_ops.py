@@ -1,0 +1,153 @@
+"""Multi-range attention as a differentiable torch operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from mat_arch.archs.mat_arch import window_starts
+from mat_arch.kernels.triton import attention_kernels as kernels
+from mat_arch.kernels.triton.runtime import has_tensor_cores, launch, operator
+
+SIDE = kernels.SIDE.value
+SHARED_COPIES = 64  # of the bias gradient: enough that atomic additions seldom meet, and quick to sum
+TABLE_BLOCK = 1024
+
+# A few kilobytes for each image size. None is ever dropped, because a captured CUDA graph may point to it.
+_leads: dict[tuple[Any, ...], Tensor] = {}
+
+
+def attention(
+    qkv: Tensor, biases: Sequence[Tensor], sizes: Sequence[int], dilations: Sequence[int], heads: int, scale: float
+) -> Tensor:
+    """See `multi_range_attention` in the arch file."""
+    span = max([size * dilations[i] for i, size in enumerate(sizes)])
+    if qkv.shape[1] < span or qkv.shape[2] < span:
+        raise ValueError(f"the windows span {span} pixels, but the features are {qkv.shape[1]} × {qkv.shape[2]}")
+    return _attend(qkv, list(biases), _kept_leads(qkv, sizes, dilations), sizes, dilations, heads, scale)[0]
+
+
+def _kept_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    # What a graph allocates is the graph's, so there the table is computed in every run.
+    if torch.compiler.is_compiling() or type(qkv) is not Tensor or _is_capturing(qkv):
+        return _window_leads(qkv, sizes, dilations)
+    key = (qkv.device, qkv.shape[1:3], *sizes, *dilations)
+    if key not in _leads:
+        with torch.inference_mode(False):  # or a later training step could not save it
+            _leads[key] = _window_leads(qkv, sizes, dilations)
+    return _leads[key]
+
+
+def _is_capturing(qkv: Tensor) -> bool:
+    return qkv.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _window_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """(ranges × (H + W),): how many keys of its window lie before each row and each column."""
+    leads = [
+        (torch.arange(length, device=qkv.device) - window_starts(length, size, dilations[i], qkv.device))
+        // dilations[i]
+        for i, size in enumerate(sizes)
+        for length in qkv.shape[1:3]
+    ]
+    return torch.cat(leads).int()
+
+
+def _strip_table(qkv: Tensor, biases: list[Tensor], sizes: list[int], heads: int) -> Tensor:
+    most = max(sizes)
+    entries = most * (most + SIDE - 1) * (2 * most - 1) * SIDE
+    # fp16 serves bf16 too: a bias needs no range, and keeps three more bits.
+    table = qkv.new_empty(heads, entries, dtype=torch.float32 if qkv.dtype == torch.float32 else torch.float16)
+    grid = (triton.cdiv(entries, TABLE_BLOCK), heads // len(sizes))
+    launch(kernels.strip_table, grid, table, tuple(b.contiguous() for b in biases), tuple(sizes), most, TABLE_BLOCK)
+    return table
+
+
+def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The grid, and the arguments that all three kernels take."""
+    batch, height, width, channels = qkv.shape
+    rows, columns = (max(d * triton.cdiv(length, d * SIDE) for d in dilations) for length in (height, width))
+    dim = channels // (3 * heads)
+    return (columns * heads, rows, batch), {
+        "height": height,
+        "width": width,
+        "SIZES": tuple(sizes),
+        "DILATIONS": tuple(dilations),
+        "MOST": max(sizes),
+        "HEADS": heads,
+        "DIM": dim,
+        "PADDED": max(16, triton.next_power_of_2(dim)),
+        "TENSOR_CORES": has_tensor_cores(qkv.device),
+        "num_warps": 4,
+        "num_stages": 1,  # the loops are too short for a pipeline: other programs hide the loads
+    }
+
+
+def _results(qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, heads: int, scale: Any) -> Any:
+    pixels = qkv.shape[:3]
+    return qkv.new_empty(*pixels, qkv.shape[3] // 3), qkv.new_empty(*pixels, heads, dtype=torch.float32)
+
+
+SETTINGS = "Tensor[] biases, Tensor leads, int[] sizes, int[] dilations, int heads, float scale"
+
+
+@operator(f"attention(Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)", _results)
+def _attend(
+    qkv: Tensor, biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    out, log_sums = _results(qkv, biases, leads, sizes, dilations, heads, scale)
+    grid, shared = _plan(qkv, sizes, dilations, heads)
+    table = _strip_table(qkv, biases, sizes, heads)
+    launch(kernels.forward, grid, qkv.contiguous(), table, leads, out, log_sums, scale, **shared)
+    return out, log_sums
+
+
+def _gradients(
+    d_out: Any, out: Any, log_sums: Any, qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    span = 2 * max(sizes) - 1
+    return qkv.new_empty(qkv.shape), log_sums.new_empty(log_sums.shape[3], span, span)
+
+
+@operator(
+    f"attention_backward(Tensor d_out, Tensor out, Tensor log_sums, Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)",
+    _gradients,
+)
+def _attend_backward(
+    d_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor,
+    biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The gradients of qkv and of every head's bias, the latter in a corner of a table for the largest range."""
+    d_qkv, d_bias = _gradients(d_out, out, log_sums, qkv, biases, leads, sizes, dilations)
+    grid, shared = _plan(qkv, sizes, dilations, heads)
+    # With a copy for each program, no order of additions depends on which program runs first.
+    copies = grid[0] // heads * grid[1] * grid[2] if torch.are_deterministic_algorithms_enabled() else SHARED_COPIES
+    parts = d_bias.new_zeros(copies if biases else 0, *d_bias.shape)
+    inputs = (qkv.contiguous(), _strip_table(qkv, biases, sizes, heads), leads)
+    rest = (log_sums.contiguous(), d_out.contiguous(), torch.empty_like(log_sums), d_qkv)
+    sums = parts if biases else None
+    launch(kernels.backward_queries, grid, *inputs, out.contiguous(), *rest, sums, copies, scale, **shared)
+    reach = triton.next_power_of_2(SIDE + 2 * (max(sizes) - 1))
+    launch(kernels.backward_keys, grid, *inputs, *rest, scale, REACH=reach, **shared)
+    return d_qkv, torch.sum(parts, 0, out=d_bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    qkv, biases, leads, *ctx.settings = inputs
+    ctx.save_for_backward(*output, qkv, leads, *biases)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, d_out: Tensor, _: Any) -> tuple[Any, ...]:
+    out, log_sums, qkv, leads, *biases = ctx.saved_tensors
+    d_qkv, d_bias = _attend_backward(d_out, out, log_sums, qkv, biases, leads, *ctx.settings)
+    d_biases = [
+        d_bias.chunk(len(biases))[i][:, : bias.shape[1], : bias.shape[2]].to(bias.dtype).contiguous()
+        for i, bias in enumerate(biases)
+    ]
+    return d_qkv, d_biases, None, None, None, None, None
+
+
+torch.library.register_autograd(_attend, _backward, setup_context=_save)

@@ -1,0 +1,69 @@
+"""The network's layers on the kernels. They take and return (B, C, H, W), which they keep channels-last in memory.
+
+Under autocast the products are in its dtype, and the sum with the residual is in the residual's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mat_arch.kernels.triton.attention_ops import attention
+from mat_arch.kernels.triton.linear import linear
+from mat_arch.kernels.triton.star import star
+
+
+def attention_block(x: Tensor, norm: nn.LayerNorm, attn: Any) -> Tensor:
+    """x + attn(norm(x))."""
+    x, dtype = _pixels(x), _compute_dtype(x)
+    y = attention(linear(x, attn.qkv, dtype, norm), list(attn.rpb), attn.sizes, attn.dilations, attn.heads, attn.scale)
+    return _planes(linear(y, attn.proj, dtype, residual=x))
+
+
+def star_block(x: Tensor, norm: nn.LayerNorm, ffn: Any) -> Tensor:
+    """x + ffn(norm(x))."""
+    x, dtype = _pixels(x), _compute_dtype(x)
+    hidden, widths = linear(x, ffn.fc1, dtype, norm), ffn.dwconv.widths
+    if len(widths) % 2 == 0 and min(widths) == max(widths):
+        y = star(hidden, list(ffn.dwconv.proj))
+    else:  # no group of gates lines up with a group of values
+        gate, value = _saturate(ffn.dwconv(_planes(hidden)), dtype).chunk(2, dim=1)
+        y = _pixels(_saturate(F.gelu(gate) * value, dtype))
+    return _planes(linear(y, ffn.fc2, dtype, residual=x))
+
+
+def local_block(x: Tensor, lab: Any) -> Tensor:
+    """lab(x). Its depth-wise convolution stays with cuDNN."""
+    x, dtype = _pixels(x), _compute_dtype(x)
+    expand, _, depthwise, _, gate, project = lab.net
+    _, squeeze, _, excite, _ = gate.attention
+    y = _pixels(F.gelu(conv(_planes(F.gelu(linear(x, expand, dtype))), depthwise)))
+    means = y.mean((1, 2), keepdim=True, dtype=torch.float32)
+    gates = linear(F.silu(linear(means, squeeze, torch.float32)), excite, torch.float32).sigmoid()
+    return _planes(linear(y * gates.to(dtype), project, dtype, residual=x))
+
+
+def conv(x: Tensor, layer: nn.Conv2d, residual: Tensor | None = None) -> Tensor:
+    """residual + layer(x), by cuDNN."""
+    dtype = _compute_dtype(x)
+    y = _saturate(layer(_saturate(x, dtype).contiguous(memory_format=torch.channels_last)), dtype)
+    return y if residual is None else _saturate(y + residual, residual.dtype)
+
+
+def _pixels(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def _planes(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as `dtype`, with fp16's largest value in place of an infinity, which would spread as NaN."""
+    largest = torch.finfo(dtype).max
+    return (x.clamp(-largest, largest) if dtype == torch.float16 else x).to(dtype)

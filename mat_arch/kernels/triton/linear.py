@@ -1,0 +1,165 @@
+"""A linear layer over the last axis with LayerNorm before it or a residual after it, in one pass over the features.
+
+The weights are read as they are stored and rounded in the kernel, so autocast launches no casts. The backward pass
+leaves its matrix products to cuBLAS.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from mat_arch.kernels.triton.runtime import dot, has_tensor_cores, launch, operator, saturate
+
+BLOCK = tl.constexpr(64)  # of rows, inputs and outputs: MAT-light's 60 channels are one block
+NORM_BLOCK = 4096  # values in a program of LayerNorm's backward pass
+
+
+@triton.jit
+def _load(matrix, first, exist, INPUTS: tl.constexpr):
+    """A block of columns from the rows that `matrix` points to, padded with zeros."""
+    column = first + tl.arange(0, BLOCK)[None, :]
+    return tl.load(matrix + column, exist & (column < INPUTS), 0.0)
+
+
+@triton.jit
+def _statistics(x, exist, eps, INPUTS: tl.constexpr):
+    """Each row's mean and reciprocal deviation. With one block of inputs, the compiler loads it only once."""
+    mean = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, INPUTS, BLOCK):
+        mean += tl.sum(_load(x, first, exist, INPUTS).to(tl.float32), 1) * (1 / INPUTS)
+    variance = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, INPUTS, BLOCK):
+        centred = _load(x, first, exist, INPUTS).to(tl.float32) - mean[:, None]
+        centred = tl.where(first + tl.arange(0, BLOCK)[None, :] < INPUTS, centred, 0.0)
+        variance += tl.sum(centred * centred, 1) * (1 / INPUTS)
+    return mean[:, None], tl.rsqrt(variance + eps)[:, None]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_forward(
+    x, weight, bias, gain, shift, residual, out, eps, rows,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DTYPE: tl.constexpr, TENSOR_CORES: tl.constexpr,
+):  # fmt: skip
+    """A program has a block of rows, and goes through the blocks of outputs."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    exist = row < rows
+    x += row * INPUTS
+    if gain is not None:
+        mean, inverse = _statistics(x, exist, eps, INPUTS)
+    for first_output in range(0, OUTPUTS, BLOCK):
+        output = first_output + tl.arange(0, BLOCK)
+        total = tl.zeros([BLOCK, BLOCK], tl.float32)
+        for first in range(0, INPUTS, BLOCK):
+            values = _load(x, first, exist, INPUTS)
+            if gain is not None:
+                values = (values.to(tl.float32) - mean) * inverse * _load(gain, first, True, INPUTS).to(tl.float32)
+                values += _load(shift, first, True, INPUTS).to(tl.float32)
+            weights = _load(weight + output[:, None] * INPUTS, first, output[:, None] < OUTPUTS, INPUTS)
+            total = dot(saturate(values, DTYPE), tl.trans(weights.to(DTYPE)), total, TENSOR_CORES)
+        if bias is not None:
+            total += _load(bias, first_output, True, OUTPUTS).to(tl.float32)
+        if residual is not None:
+            total += _load(residual + row * OUTPUTS, first_output, exist, OUTPUTS).to(tl.float32)
+        inside = exist & (output[None, :] < OUTPUTS)
+        tl.store(out + row * OUTPUTS + output[None, :], saturate(total, out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward(
+    d_normed, x, gain, shift, normed, d_x, parts, eps, rows,
+    INPUTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Writes LayerNorm's result again, the gradient of x, and this program's part of those of gain and shift."""
+    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    row = program * ROWS + tl.arange(0, ROWS)[:, None]
+    place, inside = row * INPUTS + column, (row < rows) & (column < INPUTS)
+    values = tl.load(x + place, inside, 0.0).to(tl.float32)
+    gradient = tl.load(d_normed + place, inside, 0.0).to(tl.float32)
+    gains = tl.load(gain + column, column < INPUTS, 0.0).to(tl.float32)
+    shifts = tl.load(shift + column, column < INPUTS, 0.0).to(tl.float32)
+
+    centred = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) * (1 / INPUTS), 0.0)
+    inverse = tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) * (1 / INPUTS) + eps)
+    unit = centred * inverse
+    tl.store(normed + place, saturate(unit * gains + shifts, normed.dtype.element_ty), inside)
+    parts += program * 2 * INPUTS + column
+    tl.store(parts, tl.sum(gradient * unit, 0, keep_dims=True), column < INPUTS)
+    tl.store(parts + INPUTS, tl.sum(gradient, 0, keep_dims=True), column < INPUTS)
+    d_unit = gradient * gains
+    along = tl.sum(d_unit, 1, keep_dims=True) + unit * tl.sum(d_unit * unit, 1, keep_dims=True)
+    tl.store(d_x + place, ((d_unit - along * (1 / INPUTS)) * inverse).to(d_x.dtype.element_ty), inside)
+
+
+def linear(
+    x: Tensor, layer: Any, dtype: torch.dtype, norm: nn.LayerNorm | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """residual + layer(norm(x)) for a linear layer or a 1 × 1 convolution, with its product in `dtype`.
+
+    The result has the residual's dtype if there is one, else `dtype`.
+    """
+    gain, shift, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+    return _linear(x, layer.weight.flatten(1), layer.bias, gain, shift, residual, eps, dtype)
+
+
+def _result(x: Tensor, weight: Tensor, bias: Any, gain: Any, shift: Any, residual: Any, eps: Any, dtype: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype if residual is None else residual.dtype)
+
+
+@operator(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift, Tensor? residual, float eps, "
+    "ScalarType dtype) -> Tensor",
+    _result,
+)
+def _linear(*arguments: Any) -> Tensor:
+    *tensors, eps, dtype = arguments
+    out = _result(*arguments)
+    outputs, inputs = tensors[1].shape
+    rows = out.numel() // outputs
+    tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    kind = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[dtype]
+    grid = (triton.cdiv(rows, BLOCK.value),)
+    constants = (inputs, outputs, kind, has_tensor_cores(out.device))
+    launch(linear_forward, grid, *tensors, out, eps, rows, *constants, num_warps=4, num_stages=1)
+    return out
+
+
+def _norm_gradients(d_normed: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return d_normed.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(2, x.shape[1], dtype=torch.float32)
+
+
+@operator(
+    "norm_backward(Tensor d_normed, Tensor x, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor, Tensor)",
+    _norm_gradients,
+)
+def _norm_backward(d_normed: Tensor, x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, ...]:
+    normed, d_x, d_affine = _norm_gradients(d_normed, x)
+    rows, inputs = x.shape
+    padded = triton.next_power_of_2(inputs)
+    block = max(1, NORM_BLOCK // padded)
+    parts = d_affine.new_empty(triton.cdiv(rows, block), 2, inputs)
+    tensors = [tensor.contiguous() for tensor in (d_normed, x, gain, shift)]
+    launch(norm_backward, (len(parts),), *tensors, normed, d_x, parts, eps, rows, inputs, padded, block)
+    return normed, d_x, torch.sum(parts, 0, out=d_affine)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, gain, shift, _, ctx.eps, ctx.dtype = inputs
+    ctx.save_for_backward(x, weight, gain, shift)
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    """Autograd gives each gradient the dtype of its input."""
+    x, weight, gain, shift = ctx.saved_tensors
+    inputs, d_product = x.flatten(0, -2), d_out.flatten(0, -2).to(ctx.dtype)
+    d_x, d_gain, d_shift = d_product @ weight.to(ctx.dtype), None, None
+    if gain is not None:
+        inputs, d_x, (d_gain, d_shift) = _norm_backward(d_x, inputs, gain, shift, ctx.eps)
+    d_weight = d_product.T @ inputs.to(ctx.dtype) if ctx.needs_input_grad[1] else None
+    d_bias = d_product.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+    return d_x.view(x.shape), d_weight, d_bias, d_gain, d_shift, d_out if ctx.needs_input_grad[5] else None, None, None
+
+
+torch.library.register_autograd(_linear, _backward, setup_context=_save)
