@@ -1,0 +1,50 @@
+"""GELU, with the mean of each channel that LAB's channel attention needs."""
+
+from torch import Tensor
+
+from mat_arch.kernels.numba.functions import gelu, gelu_and_slope
+from mat_arch.kernels.numba.launch import Kernel, View, share, step
+from mat_arch.kernels.numba.memory import new_planes, per_thread
+from mat_arch.kernels.numba.simd import LANES, at, full, get, lane_numbers, load, put, store
+
+
+@Kernel
+def activate(part: int, parts: int, x: View, y: View, sums: View) -> None:
+    batch, channels, height, width = x.shape
+    for row in share(batch * height, part, parts):
+        b, top = divmod(row, height)
+        totals = at(sums, (part, b))
+        for c in range(channels):
+            total = full(1, 1, 0.0)
+            for left in range(0, width, LANES):
+                index, mask = (b, c, top, left), lane_numbers() < float(width - left)
+                result = gelu(load(at(x, index), 1, 1, 0, 0, mask))
+                store(at(y, index), result, 0, 0, mask)
+                total = total + result
+            put(totals, c, get(totals, c, 1, 1) + total)
+
+
+@Kernel
+def activate_backward(part: int, parts: int, dy: View, dsums: View, x: View, dx: View) -> None:
+    batch, channels, height, width = x.shape
+    for row in share(batch * height, part, parts):
+        b, top = divmod(row, height)
+        for c in range(channels):
+            for left in range(0, width, LANES):
+                index, mask = (b, c, top, left), lane_numbers() < float(width - left)
+                _, slope = gelu_and_slope(load(at(x, index), 1, 1, 0, 0, mask))
+                grad = load(at(dy, index), 1, 1, 0, 0, mask) + at(dsums, (b, c))[0]
+                store(at(dx, index), grad * slope, 0, 0, mask)
+
+
+def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+    """GELU of `x`, and its means (B, C)."""
+    y, sums = new_planes(x, x.shape[1]), per_thread(*x.shape[:2], LANES)
+    activate(x, y, sums)
+    return y, sums.sum((0, 3)) / (x.shape[2] * x.shape[3])
+
+
+def backward(dy: Tensor, dmeans: Tensor, x: Tensor) -> Tensor:
+    dx = new_planes(x, x.shape[1])
+    activate_backward(dy, dmeans / (x.shape[2] * x.shape[3]), x, dx)
+    return dx

@@ -1,0 +1,128 @@
+"""Compiles kernels, keeps them on disk, and runs them on as many threads as torch uses."""
+
+import ctypes
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.extending import intrinsic, register_jitable
+from torch import Tensor
+
+from mat_arch.kernels.numba.simd import FEATURES, POINTER
+
+# Kernels allocate nothing, so they need no reference counting, and nothing in them raises.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+# Numba notices a change only in a kernel's own file, and not in those of the steps that it calls.
+SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+BUILD = f"{zlib.crc32(SOURCES + str(FEATURES).encode()):08x}"
+
+# Torch's own OpenMP threads spin for milliseconds after each of its operations, so threads of ours would fight them
+# for the cores. We use them, except on Windows, which lacks this call, and in a forked process, which has lost them.
+OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+OPENMP_OWNER = os.getpid()
+
+step = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+class View(NamedTuple):
+    """An fp32 tensor as a kernel sees it. Steps count floats."""
+
+    data: Any
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@step
+def share(total: int, part: int, parts: int) -> range:
+    """The tasks of one part. They depend on nothing else, so sums over them repeat bit for bit."""
+    return range(total * part // parts, total * (part + 1) // parts)
+
+
+class Kernel:
+    """Calls `function(part, parts, *arguments)` once for each thread. `variant` names the constants in its closure.
+
+    Arguments are fp32 tensors, ints and floats, of the same kinds and dimensions in every call.
+    """
+
+    def __init__(self, function: Callable[..., None], *variant: object) -> None:
+        self.function = function
+        self.name = "_".join(map(str, (function.__name__, *variant, BUILD)))
+        self.compiled: CFunc | None = None
+
+    def __call__(self, *arguments: Tensor | int | float) -> None:
+        if self.compiled is None:
+            self.compiled = self.compile(arguments)
+        parts = torch.get_num_threads()
+        words = [0, parts]
+        for value in arguments:
+            if isinstance(value, Tensor):
+                words += (value.data_ptr(), *value.shape, *value.stride())
+            else:
+                words += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float) else (value,)
+        message = (ctypes.c_int64 * len(words))(*words)
+        if OPENMP and os.getpid() == OPENMP_OWNER:
+            OPENMP(self.compiled.ctypes, message, parts, 0)
+        else:
+            with ThreadPoolExecutor(parts) as pool:
+                list(pool.map(self.compiled.ctypes, [message] * parts))
+
+    def compile(self, arguments: tuple[Tensor | int | float, ...]) -> CFunc:
+        """A C function of one message: the count of parts claimed so far, the number of parts, and the arguments."""
+        function, layout = step(self.function), types.Tuple([types.int64, types.int64, *map(_numba_type, arguments)])
+
+        @intrinsic
+        def claim(_: Any, message: Any) -> Any:
+            """The message as a tuple, starting with the number of a part that no other thread gets."""
+
+            def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+                part = builder.atomic_rmw("add", values[0], context.get_constant(types.int64, 1), "monotonic")
+                whole = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
+                return builder.insert_value(whole, part, 0)
+
+            return layout(message), emit
+
+        def entry(message: Any) -> None:
+            while True:
+                call = claim(message)
+                if call[0] >= call[1]:
+                    return
+                function(*call)
+
+        # A cache file for each variant: processes that add different variants to one file at once corrupt it.
+        entry.__qualname__ = self.name
+        compiled = CFunc(entry, ((types.CPointer(types.int64),), types.void), {}, OPTIONS)
+        with suppress(RuntimeError):  # no folder is writable
+            compiled._cache = _Cache(entry)
+        compiled.compile()
+        return compiled
+
+
+def _numba_type(value: Tensor | int | float) -> types.Type:
+    if isinstance(value, Tensor):
+        numbers = types.UniTuple(types.int64, value.dim())
+        return types.NamedTuple([POINTER, numbers, numbers], View)
+    return types.float64 if isinstance(value, float) else types.int64
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, loading without its library of compilable functions, which takes 0.3 s to import."""
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return codegen.magic_tuple()  # the file's name says the rest
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with suppress(OSError):
+            return self._load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)

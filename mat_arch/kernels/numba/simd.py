@@ -1,0 +1,356 @@
+"""SIMD for Numba: small matrices whose elements are vector registers.
+
+A `Block` has a shape known at compile time, and each of its elements holds `LANES` floats, which the kernels fill with
+neighbouring pixels of a row. Arithmetic broadcasts as NumPy's does. Steps and offsets count floats.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8
+HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
+
+FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
+FLOATS, INTS, BITS = (ir.VectorType(element, LANES) for element in (FLOAT, INT, BIT))
+FUSABLE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
+
+Grid = list[list[ir.Value]]
+
+
+class Block(types.Type):
+    """`rows` × `columns` vectors of floats, or of bits for a mask."""
+
+    def __init__(self, rows: int, columns: int, vector: ir.VectorType = FLOATS) -> None:
+        self.rows, self.columns, self.vector = rows, columns, vector
+        super().__init__(f"Block({rows}, {columns}, {vector})")
+
+
+class Pointer(types.CPointer):
+    """The address of a float. It can be indexed, and added to."""
+
+
+POINTER = Pointer(types.float32)
+register_model(Pointer)(models.PointerModel)
+
+
+@register_model(Block)
+class BlockModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, block: Block) -> None:
+        super().__init__(manager, block, ir.ArrayType(block.vector, block.rows * block.columns))
+
+
+class Emitter:
+    """Writes the LLVM instructions of one call. Here a block is a grid: nested lists of LLVM vectors."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
+        self.context, self.builder = context, builder
+
+    def unpack(self, value: ir.Value, kind: types.Type) -> Any:
+        if isinstance(kind, Block):
+            cells = [self.builder.extract_value(value, i) for i in range(kind.rows * kind.columns)]
+            return [cells[i : i + kind.columns] for i in range(0, len(cells), kind.columns)]
+        if isinstance(kind, types.Float):
+            return [[self.splat(self.context.cast(self.builder, value, kind, types.float32))]]
+        if isinstance(kind, types.Integer):
+            return self.context.cast(self.builder, value, kind, types.intp)
+        return value
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        vector = self.builder.insert_element(ir.Constant(FLOATS, None), scalar, INT(0))
+        return self.builder.shuffle_vector(vector, vector, ir.Constant(INTS, None))
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+    def addresses(self, pointer: ir.Value, shape: Block, row_step: ir.Value, column_step: ir.Value) -> Grid:
+        def walk(start: ir.Value, step: ir.Value, count: int) -> list[ir.Value]:
+            return [self.builder.gep(start, [self.builder.mul(step, step.type(i))]) for i in range(count)]
+
+        return [walk(row, column_step, shape.columns) for row in walk(pointer, row_step, shape.rows)]
+
+    def vector_at(self, pointer: ir.Value) -> ir.Value:
+        return self.builder.bitcast(pointer, FLOATS.as_pointer())
+
+
+def _each(function: Callable[..., ir.Value], *grids: Grid) -> Grid:
+    """`function` of the corresponding elements, with broadcasting."""
+    rows, columns = max(len(grid) for grid in grids), max(len(grid[0]) for grid in grids)
+    return [[function(*(g[i % len(g)][j % len(g[0])] for g in grids)) for j in range(columns)] for i in range(rows)]
+
+
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        e = Emitter(context, builder)
+        result = emit(e, *map(e.unpack, arguments, signature.args))
+        if isinstance(signature.return_type, Block):
+            return cgutils.pack_array(builder, [cell for row in result for cell in row])
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    return lower
+
+
+def _returning(result: types.Type, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> tuple[Any, Any]:
+    return result(*arguments), _lowering(emit)
+
+
+def _broadcast(*kinds: types.Type, vector: ir.VectorType = FLOATS) -> Block:
+    blocks = [kind for kind in kinds if isinstance(kind, Block)]
+    return Block(max(block.rows for block in blocks), max(block.columns for block in blocks), vector)
+
+
+def _shape(rows: types.IntegerLiteral, columns: types.IntegerLiteral) -> Block:
+    return Block(rows.literal_value, columns.literal_value)
+
+
+def _elementwise(function: Any, emit: Callable[..., ir.Value], vector: ir.VectorType = FLOATS) -> Any:
+    """Define `function` of two blocks, or of a block and a float, from what it does to two vectors."""
+
+    @type_callable(function)
+    def _(context: Any) -> Any:
+        def typer(a: Any, b: Any) -> Block | None:
+            kinds = {type(a), type(b)}
+            return _broadcast(a, b, vector=vector) if Block in kinds and kinds <= {Block, types.Float} else None
+
+        return typer
+
+    lower = _lowering(lambda e, a, b: _each(lambda u, v: emit(e.builder, u, v), a, b))
+    for pair in ((Block, Block), (Block, types.Float), (types.Float, Block)):
+        lower_builtin(function, *pair)(lower)
+
+
+def at_least(a: Any, b: Any) -> Any:
+    """The larger of `a` and `b`, and `a` if either is NaN."""
+
+
+_elementwise(at_least, lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b), b, a))
+_elementwise(operator.truediv, lambda ir, a, b: ir.fdiv(a, b))
+_elementwise(operator.mul, lambda ir, a, b: ir.fmul(a, b, flags=FUSABLE))
+_elementwise(operator.add, lambda ir, a, b: ir.fadd(a, b, flags=FUSABLE))
+_elementwise(operator.sub, lambda ir, a, b: ir.fsub(a, b, flags=FUSABLE))
+_elementwise(operator.lt, lambda ir, a, b: ir.fcmp_ordered("<", a, b), BITS)
+_elementwise(operator.ge, lambda ir, a, b: ir.fcmp_ordered(">=", a, b), BITS)
+_elementwise(operator.and_, lambda ir, a, b: ir.and_(a, b), BITS)
+
+type_callable(operator.add)(lambda _: lambda a, b: POINTER if a == POINTER and isinstance(b, types.Integer) else None)
+lower_builtin(operator.add, Pointer, types.Integer)(_lowering(lambda e, pointer, n: e.builder.gep(pointer, [n])))
+
+operation = intrinsic(prefer_literal=True)
+
+
+# Memory
+
+
+@operation
+def at(_: Any, view: Any, index: Any) -> Any:
+    """The address of `view[index]`, which may lie outside the tensor. Missing indices are 0."""
+
+    def emit(e: Emitter, fields: ir.Value, indices: ir.Value) -> ir.Value:
+        b = e.builder
+        data, _, steps = cgutils.unpack_tuple(b, fields)
+        return b.gep(
+            data, [reduce(b.add, map(b.mul, cgutils.unpack_tuple(b, indices), cgutils.unpack_tuple(b, steps)))]
+        )
+
+    return _returning(POINTER, (view, types.UniTuple(types.intp, len(index))), emit)
+
+
+@operation
+def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
+    """A block from memory. Lanes outside `mask` are not read, and are 0."""
+    shape = _shape(rows, columns)
+
+    def emit(e: Emitter, start: ir.Value, _r: Any, _c: Any, down: ir.Value, across: ir.Value, masks: Grid) -> Grid:
+        def one(address: ir.Value, bits: ir.Value) -> ir.Value:
+            return e.call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, e.vector_at(address), INT(4), bits, FLOATS(None))
+
+        return _each(one, e.addresses(start, shape, down, across), masks)
+
+    return _returning(shape, (pointer, rows, columns, row_step, column_step, mask), emit)
+
+
+@operation
+def store(_: Any, pointer: Any, block: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
+    """A block to memory. Lanes outside `mask` are not written."""
+
+    def emit(e: Emitter, start: ir.Value, grid: Grid, down: ir.Value, across: ir.Value, masks: Grid) -> None:
+        def one(address: ir.Value, vector: ir.Value, bits: ir.Value) -> ir.Value:
+            return e.call(
+                f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, e.vector_at(address), INT(4), bits
+            )
+
+        _each(one, e.addresses(start, block, down, across), grid, masks)
+
+    return _returning(types.void, (pointer, block, row_step, column_step, mask), emit)
+
+
+@operation
+def get(_: Any, pointer: Any, index: Any, rows: Any, columns: Any) -> Any:
+    """Block number `index` of a dense array of blocks."""
+    shape = _shape(rows, columns)
+
+    def emit(e: Emitter, start: ir.Value, number: ir.Value, *_: Any) -> Grid:
+        return _each(lambda address: e.builder.load(address, align=4), _dense(e, start, number, shape))
+
+    return _returning(shape, (pointer, index, rows, columns), emit)
+
+
+@operation
+def put(_: Any, pointer: Any, index: Any, block: Any) -> Any:
+    """Set block number `index` of a dense array of blocks."""
+
+    def emit(e: Emitter, start: ir.Value, number: ir.Value, grid: Grid) -> None:
+        _each(lambda vector, address: e.builder.store(vector, address, align=4), grid, _dense(e, start, number, block))
+
+    return _returning(types.void, (pointer, index, block), emit)
+
+
+def _dense(e: Emitter, start: ir.Value, number: ir.Value, shape: Block) -> Grid:
+    count = number.type
+    first = e.builder.gep(start, [e.builder.mul(number, count(shape.rows * shape.columns * LANES))])
+    return _each(e.vector_at, e.addresses(first, shape, count(shape.columns * LANES), count(LANES)))
+
+
+@operation
+def scalars(_: Any, pointer: Any, rows: Any, step: Any, present: Any) -> Any:
+    """A column of floats `step` apart, each in all lanes. Rows after the first `present` repeat the last of those."""
+
+    def emit(e: Emitter, start: ir.Value, _: Any, down: ir.Value, count: ir.Value) -> Grid:
+        b, last = e.builder, e.builder.sub(count, count.type(1))
+        indices = [e.call("llvm.smin.i64", last.type, last, last.type(i)) for i in range(rows.literal_value)]
+        return [[e.splat(b.load(b.gep(start, [b.mul(index, down)])))] for index in indices]
+
+    return _returning(Block(rows.literal_value, 1), (pointer, rows, step, present), emit)
+
+
+@operation
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start bringing a cache line in. Any address is safe."""
+
+    def emit(e: Emitter, address: ir.Value) -> None:
+        e.call("llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
+
+    return _returning(types.void, (pointer,), emit)
+
+
+# Making and rearranging blocks
+
+
+@operation
+def full(_: Any, rows: Any, columns: Any, value: Any) -> Any:
+    """A float or a smaller block, broadcast to `rows` × `columns`."""
+    shape = _shape(rows, columns)
+    blank = [[None] * shape.columns] * shape.rows
+    return _returning(shape, (rows, columns, value), lambda e, _r, _c, grid: _each(lambda v, _: v, grid, blank))
+
+
+@operation
+def lane_numbers(_: Any) -> Any:
+    return _returning(Block(1, 1), (), lambda e: [[FLOATS([float(lane) for lane in range(LANES)])]])
+
+
+@operation
+def column_numbers(_: Any, columns: Any) -> Any:
+    grid = [[FLOATS([float(column)] * LANES) for column in range(columns.literal_value)]]
+    return _returning(Block(1, columns.literal_value), (columns,), lambda e, _: grid)
+
+
+@operation
+def transpose(_: Any, block: Any) -> Any:
+    """Rows for columns. The lanes stay as they are."""
+    shape = Block(block.columns, block.rows, block.vector)
+    return _returning(shape, (block,), lambda e, grid: list(zip(*grid, strict=True)))
+
+
+@operation
+def transpose_lanes(_: Any, block: Any) -> Any:
+    """Rows for lanes, in a column of `LANES` vectors: log₂ `LANES` perfect shuffles."""
+    half = LANES // 2
+    zips = [INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+
+    def emit(e: Emitter, grid: Grid) -> Grid:
+        for _ in range(half.bit_length()):
+            grid = [[e.builder.shuffle_vector(grid[i][0], grid[i + half][0], z)] for i in range(half) for z in zips]
+        return grid
+
+    return _returning(block, (block,), emit)
+
+
+@operation
+def shift_in(_: Any, row: Any, vector: Any) -> Any:
+    """A row without its first element, and with `vector` after its last."""
+    return _returning(row, (row, vector), lambda e, old, new: [old[0][1:] + new[0]])
+
+
+# Arithmetic
+
+
+@operation
+def matmul(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a b + c, a matrix product in each lane."""
+
+    def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
+        for k in range(a.columns):
+            total = _each(e.fma, [[row[k]] for row in left], [right[k]], total)
+        return total
+
+    return _returning(Block(a.rows, b.columns), (a, b, c), emit)
+
+
+@operation
+def matmul_pairs(_: Any, column: Any, row: Any, c: Any) -> Any:
+    """`matmul` of a column and a row made by `pair`: two bf16 products in each lane, summed in fp32."""
+
+    def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
+        def one(u: ir.Value, v: ir.Value, w: ir.Value) -> ir.Value:
+            return e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, w, *(e.builder.bitcast(x, INTS) for x in (u, v)))
+
+        return _each(one, left, right, total)
+
+    return _returning(c, (column, row, c), emit)
+
+
+@operation
+def pair(_: Any, low: Any, high: Any) -> Any:
+    """Two blocks rounded to bf16, side by side in each lane."""
+
+    def emit(e: Emitter, *grids: Grid) -> Grid:
+        def one(*vectors: ir.Value) -> ir.Value:
+            b = e.builder
+            u, v = (b.add(b.bitcast(vector, INTS), INTS([0x8000] * LANES)) for vector in vectors)
+            return b.bitcast(b.or_(b.lshr(u, INTS([16] * LANES)), b.and_(v, INTS([-0x10000] * LANES))), FLOATS)
+
+        return _each(one, *grids)
+
+    return _returning(low, (low, high), emit)
+
+
+@operation
+def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    return _returning(_broadcast(mask, a, b), (mask, a, b), lambda e, *grids: _each(e.builder.select, *grids))
+
+
+def _unary(emit: Callable[[Emitter, ir.Value], ir.Value]) -> Any:
+    def typer(_: Any, block: Any) -> Any:
+        return _returning(block, (block,), lambda e, grid: _each(lambda vector: emit(e, vector), grid))
+
+    return operation(typer)
+
+
+absolute = _unary(lambda e, x: e.call(f"llvm.fabs.v{LANES}f32", FLOATS, x))
+sqrt = _unary(lambda e, x: e.call(f"llvm.sqrt.v{LANES}f32", FLOATS, x))
+# The float whose exponent field is the lowest bits of x.
+low_bits_as_exponent = _unary(
+    lambda e, x: e.builder.bitcast(e.builder.shl(e.builder.bitcast(x, INTS), INTS([23] * LANES)), FLOATS)
+)
