@@ -1,0 +1,61 @@
+"""Upscale image files and folders. They come out as they went in, only larger."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mat_arch.errors import InputError, reported
+
+EXAMPLES = """examples:
+  python -m mat_arch.upscale photo.jpg -o big.png --weights MAT_light_x4.pth
+  python -m mat_arch.upscale photos/ -o big/ --weights MAT_light_x4.pth --compare
+  torchrun --nproc-per-node 4 -m mat_arch.upscale photos/ -o big/ --weights MAT_light_x4.pth"""
+
+NO_WEIGHTS = (
+    "no weights given. Pass --weights FILE: the authors' checkpoints are linked from github.com/stella-von/MAT, and "
+    "a training run leaves its own in experiments/<name>/models/net_g_latest.pth."
+)
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m mat_arch.upscale",
+        description=__doc__,
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, WebP, TIFF or BMP files, or folders of them")
+    add("-o", "--output", required=True, type=Path, metavar="OUT", help="an image's name for one file, else a folder")
+    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file")
+    add("--scale", type=int, metavar="S", help="the scale that the weights must have (default: theirs)")
+    add("--tile", type=int, metavar="N", help="tiles of at most N × N pixels (default: only if memory is short)")
+    add("--self-ensemble", action="store_true", help="MAT+: a little better, at 8 times the work")
+    add(
+        "--format", choices=["png", "tif", "webp", "bmp", "jpg"], help="in a folder (default: the input's, JPEG as PNG)"
+    )
+    add("--compare", action="store_true", help="also write <output>.compare.png, with bicubic on the left")
+    add("--overwrite", action="store_true", help="replace existing outputs (default: keep them, and do the rest)")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    with reported():
+        if args.weights is None:
+            raise InputError(NO_WEIGHTS)
+        from mat_arch.upscaling.jobs import plan_jobs  # After parsing, so that --help does not wait for torch.
+        from mat_arch.upscaling.ranks import run_jobs
+
+        jobs = plan_jobs(args.inputs, args.output, args.format, args.compare)
+        counts = run_jobs(jobs, args.weights, args.scale, args.tile, args.self_ensemble, args.overwrite)
+    if counts is not None:
+        kept = f", {counts['kept']} there already (--overwrite redoes them)" if counts["kept"] else ""
+        failed = f", {counts['failed']} failed" if counts["failed"] else ""
+        print(f"{args.output}: {counts['upscaled']} upscaled{kept}{failed}")
+        if failed:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

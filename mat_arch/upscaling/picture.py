@@ -1,0 +1,121 @@
+"""An image as upright pixels with what says how to show them, and its conversion from Pillow's modes."""
+
+import io
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from PIL import Image, ImageCms
+from PIL.ExifTags import IFD, Base
+
+from mat_arch.errors import InputError
+
+# Pillow widens 2- and 4-bit grey to 8 bits, but not the level that stands for "transparent".
+_KEY_FACTORS = {"L;2": 85, "L;4": 17}
+_GREY_16 = ("I;16", "I;16L", "I;16B", "I;16N")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`pixels` is (H, W, C) and upright. C is 1 (grey), 2 (grey, alpha), 3 (RGB) or 4 (RGB, straight alpha)."""
+
+    pixels: np.ndarray
+    icc: bytes | None = None
+    exif: bytes = b""
+    dpi: tuple[float, float] | None = None
+    png_colour: dict[bytes, bytes] = field(default_factory=dict)  # PNG's chunks for gamma and primaries, unread
+
+    def to_pil(self) -> Image.Image:
+        image = Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels)
+        image.info = {k: v for k, v in (("icc_profile", self.icc), ("exif", self.exif), ("dpi", self.dpi)) if v}
+        return image
+
+
+def has_alpha(pixels: np.ndarray) -> bool:
+    return pixels.shape[2] in (2, 4)
+
+
+def white(pixels: np.ndarray) -> int:
+    """The value of white, and of opaque."""
+    return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+
+
+def from_pil(image: Image.Image, deep: np.ndarray | None = None) -> Picture:
+    """`deep` stands in for the image's pixels where they have 16 bits in several channels, which Pillow cannot hold."""
+    key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *_GREY_16) else None
+    if isinstance(key, int) and (tiles := getattr(image, "tile", None)):
+        key *= _KEY_FACTORS.get(tiles[0][3], 1)
+    image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
+    icc = image.info.get("icc_profile")
+    if image.mode in ("CMYK", "LAB"):
+        converted = to_srgb(image)
+        pixels, icc = np.asarray(converted), converted.info.get("icc_profile")
+    else:
+        pixels = np.atleast_3d(_pixels(image) if deep is None else deep)
+    if key is not None and not has_alpha(pixels):
+        opaque = (pixels != key).any(axis=2, keepdims=True)
+        pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * white(pixels)])
+    orientation, exif = _exif(image)
+    return upright(Picture(pixels, icc, exif, _dpi(image)), orientation)
+
+
+def upright(picture: Picture, orientation: int) -> Picture:
+    """`picture` as its EXIF orientation says to show it."""
+    pixels, dpi = picture.pixels, picture.dpi
+    if orientation in (5, 6, 7, 8):
+        pixels, dpi = pixels.swapaxes(0, 1), dpi and (dpi[1], dpi[0])
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return replace(picture, pixels=pixels, dpi=dpi)
+
+
+def to_srgb(image: Image.Image) -> Image.Image:
+    """The same colours in sRGB, through the image's profile if it has one."""
+    icc = image.info.get("icc_profile")
+    if not icc or image.mode == "LAB":
+        return image.convert("RGB")
+    try:
+        converted = ImageCms.profileToProfile(image, io.BytesIO(icc), ImageCms.createProfile("sRGB"), outputMode="RGB")
+    except ImageCms.PyCMSError as error:
+        raise InputError(f"its ICC profile cannot be used ({error}). Convert it to sRGB in an editor.") from None
+    assert converted is not None
+    return converted
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    if image.mode in _GREY_16:
+        return np.asarray(image).astype(np.uint16)
+    if image.mode in ("I", "F"):
+        raise InputError("its samples are signed or have 32 bits, so white is unknown. Convert it to 8 or 16 bits.")
+    if image.mode in ("P", "PA"):
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        grey = (pixels[..., :2] == pixels[..., 1:3]).all()
+        return pixels[..., 2:] if grey else pixels
+    mode = {"1": "L", "L": "L", "LA": "LA", "La": "LA", "RGBA": "RGBA", "RGBa": "RGBA"}.get(image.mode, "RGB")
+    return np.asarray(image if mode == image.mode else image.convert(mode))
+
+
+def _exif(image: Image.Image) -> tuple[int, bytes]:
+    """The orientation, and the EXIF without it and without the old size. Viewers ignore broken EXIF, and so do we."""
+    orientation, rest = 1, b""
+    with suppress(Exception):
+        orientation = image.getexif().get(Base.Orientation, 1)
+        exif = Image.Exif()
+        exif.load(image.info.get("exif", b""))
+        for tag in (Base.Orientation, Base.ImageWidth, Base.ImageLength):
+            exif.pop(tag, None)
+        for tag in (Base.ExifImageWidth, Base.ExifImageHeight) if IFD.Exif in exif else ():
+            exif.get_ifd(IFD.Exif).pop(tag, None)
+        rest = exif.tobytes() if exif else b""
+    return orientation, rest
+
+
+def _dpi(image: Image.Image) -> tuple[float, float] | None:
+    """It also carries the shape of a pixel, which in a fax or a scan is not square."""
+    x, y = map(float, image.info.get("dpi", (0, 0)))
+    across, down = image.info.get("aspect", (0, 0))
+    if across and across != down:
+        x, y = 72, 72 * down / across
+    return (x, y) if 1 < x < 2**16 and 1 < y < 2**16 else None

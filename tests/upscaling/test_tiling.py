@@ -1,0 +1,146 @@
+"""Tiles, and the memory that decides on them."""
+
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from mat_arch import MAT, load, upscale_image
+from mat_arch.upscaling import memory, tiling
+from mat_arch.upscaling.enlarger import Enlarger
+from tests.tiny import SHARED
+from tests.upscaling.tools import TRAINED, doubled, filter_net, needs_shared, noise, random_net
+
+CPU = torch.device("cpu")
+
+
+def sizes_seen(net, most=np.inf, error=None):
+    """The size of each input that `net` gets. One of more than `most` pixels raises `error`."""
+    seen = []
+
+    def look(module, inputs):
+        if inputs[0][0, 0].numel() > most:
+            raise error
+        seen.append(tuple(inputs[0].shape[2:]))
+
+    net.register_forward_pre_hook(look)
+    return seen
+
+
+@pytest.mark.parametrize(("height", "width", "tile"), [(129, 129, 128), (1, 257, 128), (65, 100, 16), (130, 70, 33)])
+def test_tiles_give_the_whole_images_result_for_a_local_network(height, width, tile):
+    net, pixels = filter_net([[0.1, 0.2, 0], [0, 0.3, 0.1], [0.2, 0, 0.1]]), noise(height, width) / 255
+    whole, seen = upscale_image(pixels, net), sizes_seen(net)
+    np.testing.assert_allclose(upscale_image(pixels, net, tile=tile), whole, atol=1e-6)
+    assert len(seen) == -(-height // tile) * -(-width // tile)
+
+
+def test_every_pixel_used_has_its_whole_window_in_the_tile():
+    net, random = MAT(), np.random.default_rng(0)
+    reach = 28  # The range of 9, at a dilation of 7.
+    for length, tile in random.integers((1, 16), (700, 200), (300, 2)).tolist():
+        for span in tiling.spans(length, tile, net):
+            assert span.seen.start <= max(span.used.start - reach, 0)
+            assert min(span.used.stop + reach, length) <= span.seen.stop <= length
+            assert min(64, length) <= span.seen.stop - span.seen.start <= tile + 2 * (reach + 16)
+
+
+def test_tiles_that_disagree_fade_into_each_other():
+    result, levels = torch.full((1, 256, 256), torch.nan), iter([0.0, 1.0, 1.0, 0.0])
+    spans = tiling.spans(128, 64, filter_net())
+
+    def compute(rows, columns):
+        return torch.full((1, 2 * (rows.stop - rows.start), 2 * (columns.stop - columns.start)), next(levels))
+
+    def store(top, left, block):
+        result[:, top : top + block.shape[1], left : left + block.shape[2]] = block
+
+    tiling.blend_tiles(spans, spans, 2, compute, store)
+    assert result[0, ::255, ::255].tolist() == [[0, 1], [1, 0]]
+    assert max(result.diff(dim=axis).abs().max() for axis in (1, 2)) == pytest.approx(1 / 64)
+
+
+@needs_shared
+def test_trained_weights_show_no_seam():
+    pixels = np.array(Image.open(SHARED / "data/Set14/LR_bicubic/X2/comicx2.png"))[:129] / 255
+    net = load(TRAINED)
+    assert np.abs(upscale_image(pixels, net, tile=128) - upscale_image(pixels, net)).max() < 1 / 255
+
+
+def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
+    net, pixels, said = filter_net(), noise(200, 300), []
+    seen = sizes_seen(net)
+    Enlarger(net, report=said.append)(pixels)
+    assert seen == [(200, 300)] and not said
+
+    seen.clear()
+    monkeypatch.setattr(memory, "free_memory", lambda device: 30_000 * memory.bytes_per_pixel(net, CPU))
+    np.testing.assert_array_equal(Enlarger(net, report=said.append)(pixels), doubled(pixels))
+    assert max(map(np.prod, seen)) < 30_000 and "blended tiles" in said[0]
+
+
+def cpu_allocator_error():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    return caught.value
+
+
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError("CUDA"), MemoryError(), cpu_allocator_error()])
+def test_running_out_of_memory_leads_to_smaller_tiles(error):
+    net, pixels = filter_net(), noise(150, 260)
+    sizes_seen(net, 12_000, error)
+    np.testing.assert_array_equal(upscale_image(pixels, net), doubled(pixels))
+
+
+@pytest.mark.parametrize("error", [RuntimeError("a bug"), MemoryError()])
+def test_an_error_that_tiles_cannot_cure_is_not_swallowed(error):
+    net = random_net()
+    sizes_seen(net, 0, error)
+    with pytest.raises(type(error)):
+        upscale_image(noise(70, 70), net)
+
+
+@pytest.mark.parametrize(
+    ("membership", "root", "limit", "usage", "prefix", "unlimited"),
+    [
+        ("0::/pod/job", "", "memory.max", "memory.current", "", "max"),
+        ("4:memory:/pod/job\n1:cpu:/", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", 2**63),
+    ],
+)
+@pytest.mark.parametrize("limited", ["", "pod", "pod/job"])
+def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, root, limit, usage, prefix, unlimited, limited):
+    for group in ("", "pod", "pod/job"):
+        folder = tmp_path / root / group
+        folder.mkdir(exist_ok=True)
+        (folder / limit).write_text(f"{4000 if group == limited else unlimited}\n")
+        (folder / usage).write_text("1500\n")
+        (folder / "memory.stat").write_text(f"anon 1000\n{prefix}inactive_file 500\n")
+    (tmp_path / "membership").write_text(membership)
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "membership")
+    assert memory.free_memory(CPU) == 3000
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert memory.free_memory(CPU) == 1500
+
+
+UNDER_A_LIMIT = """
+import resource, psutil
+from mat_arch.upscaling.enlarger import Enlarger
+from tests.upscaling.tools import doubled, filter_net, noise
+enlarge, pixels = Enlarger(filter_net(), report=print), noise(1000, 1000)
+enlarge(pixels[:100, :100])
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 250_000_000, -1))
+assert (enlarge(pixels) == doubled(pixels)).all()
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's ulimit -d")
+def test_the_chosen_tiles_fit_under_a_real_limit(pytestconfig):
+    command = [sys.executable, "-c", UNDER_A_LIMIT]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    assert run.returncode == 0, run.stderr
+    assert "blended tiles" in run.stdout and "out of memory" not in run.stdout
