@@ -1,0 +1,36 @@
+"""Export weights to ONNX, to safetensors, or to a .pth in the authors' layout."""
+
+import argparse
+from pathlib import Path
+
+from mat_arch.errors import reported
+
+EXAMPLES = """examples:
+  python -m mat_arch.export experiments/my_run/models/net_g_latest.pth -o mat.onnx
+  python -m mat_arch.export MAT_light_x4.pth -o mat.safetensors --half"""
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m mat_arch.export",
+        description=__doc__,
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("weights", type=Path, metavar="WEIGHTS", help="a .pth or .safetensors file")
+    add("-o", "--output", required=True, type=Path, metavar="F", help="ends in .onnx, .safetensors or .pth")
+    add("--key", help="the checkpoint's entry (default: params_ema, or else params)")
+    add("--half", action="store_true", help="store safetensors in fp16, at half the size")
+    add("--overwrite", action="store_true", help="replace F if it exists")
+    args = parser.parse_args(argv)
+    with reported():
+        from mat_arch.exporting import export  # After parsing, so that --help does not wait for torch.
+
+        if args.output.suffix.lower() == ".onnx":
+            print("Exporting to ONNX, which may take a minute or two.", flush=True)
+        print(f"{args.output}: {export(args.weights, args.output, args.key, args.half, args.overwrite)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The export command, judged by the libraries that read its files."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from mat_arch import MAT, load
+from mat_arch.checkpoints import write_checkpoint
+from mat_arch.export import main
+from tests.tiny import TINY
+
+
+def checkpoint(path, **changes):
+    """Returns the EMA network. Its position biases are large enough to matter."""
+    torch.manual_seed(0)
+    plain, ema = (MAT(**TINY | changes, upscale=3, backend="torch").eval() for _ in range(2))
+    for name, parameter in ema.named_parameters():
+        if ".rpb." in name:
+            torch.nn.init.normal_(parameter)
+    write_checkpoint(path, {"params": plain.state_dict(), "params_ema": ema.state_dict()}, ema.config)
+    return ema
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_one_onnx_file_of_standard_operators_serves_every_size():
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    net = checkpoint("a.pth", depth=3)
+    main(["a.pth", "-o", "a.onnx"])
+    model = onnx.load("a.onnx")
+    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    assert b".py" not in Path("a.onnx").read_bytes()  # no paths of this machine
+    session = runtime.InferenceSession("a.onnx")
+    assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
+    for batch, height, width in [(1, 1, 1), (1, 9, 20), (3, 50, 40), (1, 64, 64), (2, 101, 67), (1, 180, 320)]:
+        x = torch.rand(batch, 3, height, width)
+        with torch.no_grad():
+            np.testing.assert_allclose(session.run(None, {"input": x.numpy()})[0], net(x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("options", "dtype"), [([], torch.float32), (["--half"], torch.float16)])
+def test_safetensors_holds_the_ema_and_its_configuration(options, dtype):
+    net = checkpoint("a.pth")
+    main(["a.pth", "-o", "a.safetensors", *options])
+    expected = {key: value.to(dtype) for key, value in net.state_dict().items()}
+    torch.testing.assert_close(safetensors.torch.load_file("a.safetensors"), expected, rtol=0, atol=0)
+    loaded = load("a.safetensors")
+    assert loaded.config == net.config and loaded.fea_conv.weight.dtype == torch.float32
+
+
+def test_pth_is_the_authors_layout():
+    checkpoint("a.pth", dilations=[[1, 1], [21, 12]])
+    main(["a.pth", "-o", "b.pth", "--key", "params"])
+    state = torch.load("a.pth")["params"]
+    torch.testing.assert_close(torch.load("b.pth"), {"params": state, "params_ema": state}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("changes", [{}, {"rel_pos_bias": False}])
+def test_pth_keeps_a_configuration_that_its_shapes_would_lose(changes):
+    net = checkpoint("a.pth", **changes)
+    main(["a.pth", "-o", "b.pth"])
+    assert load("b.pth").config == net.config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-o b.pt", "suffix"),
+        ("-o b.onnx --half", "--half"),
+        ("-o a.pth --overwrite", "being exported"),
+        ("-o old.pth", "exists"),
+    ],
+)
+def test_refusals_change_nothing(arguments, message):
+    checkpoint("a.pth")
+    Path("old.pth").write_text("old")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(SystemExit, match=message):
+        main(["a.pth", *arguments.split()])
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
