@@ -1,10 +1,10 @@
 """Multi-range attention in the manner of flash attention: one launch for all ranges, and no attention matrix.
 
-A program has one head and one tile of 8 × 8 pixels **of a dilation's sub-grid**, and meets the tiles of 8 × 8 that its
-windows reach, one at a time. Coordinates are on the sub-grid unless they are called pixels. `leads` holds the window
+A program has one head and one tile of 8 × 8 pixels **of a dilation's sub-grid**, and meets the tiles of STEP × 8 that
+its windows reach, one at a time. Coordinates are on the sub-grid unless they are called pixels. `leads` holds the window
 rule: for each range, and each pixel row and then each pixel column, how many keys of its window lie before it.
 
-The bias of a query for a tile of keys is one run of 64 values in the *strip table*, which `strip_table` lays out as
+The bias of a query for a tile of keys is one run of values in the *strip table*, which `strip_table` lays out as
 [head][lead of the query][tile's first column in the window + 7][key row − query row + size − 1][8 key columns], with −∞
 for the columns outside the window. So biases come in 16-byte loads, the mask costs nothing per logit, and the table
 does not depend on the image. Logits are in base 2.
@@ -58,10 +58,9 @@ def _locate(leads, height, width, SIZES: tl.constexpr, DILATIONS: tl.constexpr, 
     SHARE: tl.constexpr = HEADS // len(SIZES)
     head = tl.program_id(0) % HEADS
     which = head // SHARE
-    size, dilation = 0, 0
+    size, dilation = SIZES[0], DILATIONS[0]
     for i in tl.static_range(len(SIZES)):
-        size += tl.where(which == i, SIZES[i], 0)
-        dilation += tl.where(which == i, DILATIONS[i], 0)
+        size, dilation = tl.where(which == i, SIZES[i], size), tl.where(which == i, DILATIONS[i], dilation)
     leads += which * (height + width)
     rows, top = _axis(tl.program_id(1), leads, height, size, dilation)
     columns, left = _axis(tl.program_id(0) // HEADS, leads + height, width, size, dilation)
@@ -82,56 +81,59 @@ def _start(axis, position):
 
 
 @triton.jit
-def _keys_of(axis, first):
+def _keys_of(axis, first, STEP: tl.constexpr):
     """The first key that a tile of queries sees, and the number of tiles from there to its last."""
     start = _start(axis, first)
-    return start, tl.cdiv(_start(axis, first + SIDE - 1) + axis[4] - start, SIDE)
+    return start, tl.cdiv(_start(axis, first + SIDE - 1) + axis[4] - start, STEP)
 
 
 @triton.jit
-def _queries_of(axis, first, REACH: tl.constexpr):
+def _queries_of(axis, first, STEP: tl.constexpr, REACH: tl.constexpr):
     """The first query that sees a tile of keys, and the number of tiles from there to the last."""
     _, _, _, length, size = axis
     position = tl.minimum(tl.maximum(first - size + 1, 0) + tl.arange(0, REACH), length - 1)
     start = _start(axis, position)
     sees = (start < first + SIDE) & (start + size > first)
     earliest = tl.min(tl.where(sees, position, length))
-    return earliest, (tl.max(tl.where(sees, position, 0)) - earliest) // SIDE + 1
+    return earliest, (tl.max(tl.where(sees, position, 0)) - earliest) // STEP + 1
 
 
 @triton.jit
-def _tile(rows, columns, top, left, width):
+def _tile(rows, columns, top, left, width, ROWS: tl.constexpr):
     """A tile's pixels, as offsets into the image in 64 bits, and which of them exist."""
-    y, x = top + tl.arange(0, TILE) // SIDE, left + tl.arange(0, TILE) % SIDE
+    y, x = top + tl.arange(0, ROWS * SIDE) // SIDE, left + tl.arange(0, ROWS * SIDE) % SIDE
     return (_pixel(rows, y) * width + _pixel(columns, x)).to(tl.int64), (y < rows[3]) & (x < columns[3])
 
 
 @triton.jit
-def _windows(rows, columns, top, left, MOST: tl.constexpr):
+def _windows(rows, columns, top, left, ROWS: tl.constexpr, MOST: tl.constexpr):
     """For a tile of queries: their windows' first row and column, and their strips for a key at (0, 0)."""
-    y = tl.minimum(top + tl.arange(0, TILE) // SIDE, rows[3] - 1)
-    x = tl.minimum(left + tl.arange(0, TILE) % SIDE, columns[3] - 1)
+    y = tl.minimum(top + tl.arange(0, ROWS * SIDE) // SIDE, rows[3] - 1)
+    x = tl.minimum(left + tl.arange(0, ROWS * SIDE) % SIDE, columns[3] - 1)
     first_column = _start(columns, x)
     strip = (x - first_column) * (MOST + SIDE - 1) - first_column + SIDE - 1
     return _start(rows, y), first_column, strip * (2 * MOST - 1) - y + rows[4] - 1
 
 
 @triton.jit
-def _bias(table, head, windows, top, left, size, MOST: tl.constexpr):
+def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MOST: tl.constexpr):
     """(queries, keys): the bias for the tile of keys at `top` and `left`, or −∞ outside a query's window."""
     first_row, first_column, strip = windows
-    key = tl.arange(0, TILE)[None, :]
+    key = tl.arange(0, ROWS * SIDE)[None, :]
     strip += (head * MOST * (MOST + SIDE - 1) + left) * (2 * MOST - 1) + top
     row = top + key // SIDE - first_row[:, None]
     touches = (left + SIDE > first_column) & (left < first_column + size)
-    return tl.load(table + strip[:, None] * SIDE + key, touches[:, None] & (row >= 0) & (row < size), float("-inf"))
+    inside = touches[:, None] & (row >= 0) & (row < size)
+    return tl.load(table + strip[:, None] * SIDE + key, inside, float("-inf")).to(tl.float32)
 
 
 @triton.jit
-def _load(tensor, pixels, vector, VECTORS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr):
-    """(pixels, PADDED) from a tensor with `VECTORS` vectors of `DIM` a pixel, padded with zeros."""
+def _load(
+    tensor, pixels, vector, VECTORS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PAD: tl.constexpr = 0
+):
+    """(pixels, PADDED) from a tensor with `VECTORS` vectors of `DIM` a pixel."""
     channel = tl.arange(0, PADDED)[None, :]
-    return tl.load(tensor + vector * DIM + pixels[:, None] * (VECTORS * DIM) + channel, channel < DIM, 0.0)
+    return tl.load(tensor + vector * DIM + pixels[:, None] * (VECTORS * DIM) + channel, channel < DIM, PAD)
 
 
 @triton.jit
@@ -142,15 +144,24 @@ def _store(tensor, pixels, exist, vector, value, VECTORS: tl.constexpr, DIM: tl.
 
 
 @triton.jit
-def _times_transposed(a, b, TENSOR_CORES: tl.constexpr):
-    return dot(a, tl.trans(b), tl.zeros([TILE, TILE], tl.float32), TENSOR_CORES)
+def _scaled(q, scale):
+    """With the scale in q and the bias in the accumulator, a matrix product gives the finished logits."""
+    return saturate(q.to(tl.float32) * (scale * LOG2E), q.dtype)
+
+
+@triton.jit
+def _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES: tl.constexpr):
+    """(queries, keys): the attention weights again, and the gradients of their logits."""
+    weights = tl.exp2(dot(q, tl.trans(k), bias, TENSOR_CORES) - log_sum[:, None])
+    d_weights = dot(d_result, tl.trans(v), None, TENSOR_CORES)
+    return weights.to(q.dtype), (weights * (d_weights - delta[:, None])).to(q.dtype)
 
 
 @triton.jit(do_not_specialize=IMAGE)
 def forward(
     qkv, table, leads, out, log_sums, scale, height, width,
     SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, TENSOR_CORES: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
     """Writes `out` and, for the backward pass, the logarithm of each softmax's denominator."""
     SHARE: tl.constexpr = HEADS // len(SIZES)
@@ -159,44 +170,55 @@ def forward(
         return
     image = tl.program_id(2).to(tl.int64) * height * width
     qkv += image * (3 * HEADS * DIM)
-    pixels, exist = _tile(rows, columns, top, left, width)
-    q = _load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED)
-    windows = _windows(rows, columns, top, left, MOST)
+    pixels, exist = _tile(rows, columns, top, left, width, SIDE)
+    q = _scaled(_load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED), scale)
+    windows = _windows(rows, columns, top, left, SIDE, MOST)
 
     peak = tl.full([TILE], -1e38, tl.float32)  # finite, for a query may see no key of the first tile
     total = tl.zeros([TILE], tl.float32)
     result = tl.zeros([TILE, PADDED], tl.float32)
-    first_row, down = _keys_of(rows, top)
-    first_column, across = _keys_of(columns, left)
+    first_row, down = _keys_of(rows, top, STEP)
+    first_column, across = _keys_of(columns, left, SIDE)
     for i in range(down):
         for j in range(across):
-            y, x = first_row + i * SIDE, first_column + j * SIDE
-            keys, _ = _tile(rows, columns, y, x, width)
+            y, x = first_row + i * STEP, first_column + j * SIDE
+            keys, _ = _tile(rows, columns, y, x, width, STEP)
             k = _load(qkv, keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
-            v = _load(qkv, keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED)
-            bias = _bias(table, head, windows, y, x, rows[4], MOST)
-            logits = _times_transposed(q, k, TENSOR_CORES) * (scale * LOG2E) + bias.to(tl.float32)
+            v = _load(qkv, keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED, 1.0)
+            logits = dot(q, tl.trans(k), _bias(table, head, windows, y, x, rows[4], STEP, MOST), TENSOR_CORES)
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+            peak = new_peak
+            if DIM == PADDED:
+                total = total * decay + tl.sum(weights, 1)
             result = dot(weights.to(v.dtype), v, result * decay[:, None], TENSOR_CORES)
 
+    if DIM < PADDED:  # v was padded with ones, so the product has summed the weights
+        total = tl.sum(tl.where(tl.arange(0, PADDED)[None, :] == DIM, result, 0.0), 1)
     result = saturate(result * (1 / total)[:, None], out.dtype.element_ty)
     _store(out, image + pixels, exist, head, result, HEADS, DIM)
     tl.store(log_sums + (image + pixels) * HEADS + head, peak + tl.log2(total), exist)
 
 
 @triton.jit
+def _diagonals(offset, KEYS: tl.constexpr, dtype: tl.constexpr):
+    """(8 queries × KEYS, offsets) along an axis: one where key − query is the offset, else zero."""
+    pair = tl.arange(0, SIDE * KEYS)[:, None]
+    return (pair % KEYS - pair // KEYS == offset[None, :]).to(tl.float32).to(dtype)
+
+
+@triton.jit
 def _add_diagonals(d_bias, d_logits, down, right, size, MOST: tl.constexpr, TENSOR_CORES: tl.constexpr):
     """Sum the logits' gradients by key − query, for a tile of keys `down` and `right` of the queries, into `d_bias`.
 
-    Two products with a matrix of ones and zeros do the sums, which leaves 15 × 15 atomic additions of 64 × 64.
+    Two products with matrices of ones and zeros do the sums, which leaves 15 × 15 atomic additions of 64 × 64.
     """
-    pair, offset = tl.arange(0, TILE)[:, None], tl.arange(0, 2 * SIDE) - (SIDE - 1)
-    diagonals = (pair % SIDE - pair // SIDE == offset[None, :]).to(tl.float32).to(d_logits.dtype)
-    by_axis = tl.reshape(tl.permute(tl.reshape(d_logits, [SIDE, SIDE, SIDE, SIDE]), [0, 2, 1, 3]), [TILE, TILE])
-    by_column = dot(by_axis, diagonals, tl.zeros([TILE, 2 * SIDE], tl.float32), TENSOR_CORES).to(d_logits.dtype)
-    sums = dot(tl.trans(diagonals), by_column, tl.zeros([2 * SIDE, 2 * SIDE], tl.float32), TENSOR_CORES)
+    STEP: tl.constexpr = d_logits.shape[1] // SIDE
+    DTYPE: tl.constexpr = d_logits.dtype
+    offset = tl.arange(0, 2 * SIDE) - (SIDE - 1)
+    sums = tl.reshape(tl.permute(tl.reshape(d_logits, [SIDE, SIDE, STEP, SIDE]), [0, 2, 1, 3]), [SIDE * STEP, TILE])
+    sums = dot(sums, _diagonals(offset, SIDE, DTYPE), None, TENSOR_CORES).to(DTYPE)
+    sums = dot(tl.trans(_diagonals(offset, STEP, DTYPE)), sums, None, TENSOR_CORES)
     row, column = (down + offset + size - 1)[:, None], (right + offset + size - 1)[None, :]
     inside = (row >= 0) & (row < 2 * size - 1) & (column >= 0) & (column < 2 * size - 1)
     tl.debug_barrier()  # puts these additions after the last tile's, which other threads made
@@ -207,7 +229,7 @@ def _add_diagonals(d_bias, d_logits, down, right, size, MOST: tl.constexpr, TENS
 def backward_queries(
     qkv, table, leads, out, log_sums, d_out, deltas, d_qkv, d_bias, copies, scale, height, width,
     SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, TENSOR_CORES: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
     """Writes the gradient of q and `deltas` = out · d_out, and adds to one of `copies` of the bias gradient, if any."""
     SHARE: tl.constexpr = HEADS // len(SIZES)
@@ -216,9 +238,9 @@ def backward_queries(
         return
     image = tl.program_id(2).to(tl.int64) * height * width
     qkv += image * (3 * HEADS * DIM)
-    pixels, exist = _tile(rows, columns, top, left, width)
-    q = _load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED)
-    windows = _windows(rows, columns, top, left, MOST)
+    pixels, exist = _tile(rows, columns, top, left, width, SIDE)
+    q = _scaled(_load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED), scale)
+    windows = _windows(rows, columns, top, left, SIDE, MOST)
     pixels += image
     d_result = _load(d_out, pixels, head, HEADS, DIM, PADDED)
     delta = tl.sum(d_result.to(tl.float32) * _load(out, pixels, head, HEADS, DIM, PADDED).to(tl.float32), 1)
@@ -230,18 +252,16 @@ def backward_queries(
         d_bias += (copy.to(tl.int64) * HEADS + head) * (2 * MOST - 1) * (2 * MOST - 1)
 
     d_q = tl.zeros([TILE, PADDED], tl.float32)
-    first_row, down = _keys_of(rows, top)
-    first_column, across = _keys_of(columns, left)
+    first_row, down = _keys_of(rows, top, STEP)
+    first_column, across = _keys_of(columns, left, SIDE)
     for i in range(down):
         for j in range(across):
-            y, x = first_row + i * SIDE, first_column + j * SIDE
-            keys, _ = _tile(rows, columns, y, x, width)
+            y, x = first_row + i * STEP, first_column + j * SIDE
+            keys, _ = _tile(rows, columns, y, x, width, STEP)
             k = _load(qkv, keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
             v = _load(qkv, keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED)
-            bias = _bias(table, head, windows, y, x, rows[4], MOST)
-            logits = _times_transposed(q, k, TENSOR_CORES) * (scale * LOG2E) + bias.to(tl.float32)
-            weights = tl.exp2(logits - log_sum[:, None])
-            d_logits = (weights * (_times_transposed(d_result, v, TENSOR_CORES) - delta[:, None])).to(k.dtype)
+            bias = _bias(table, head, windows, y, x, rows[4], STEP, MOST)
+            d_logits = _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES)[1]
             d_q = dot(d_logits, k, d_q, TENSOR_CORES)
             if d_bias is not None:
                 _add_diagonals(d_bias, d_logits, y - top, x - left, rows[4], MOST, TENSOR_CORES)
@@ -252,36 +272,34 @@ def backward_queries(
 def backward_keys(
     qkv, table, leads, log_sums, d_out, deltas, d_qkv, scale, height, width,
     SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED: tl.constexpr, TENSOR_CORES: tl.constexpr, REACH: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gradients of k and v. The program's tile is of keys, and its matrices are (keys, queries)."""
+    """Writes the gradients of k and v. The program's tile is of keys."""
     SHARE: tl.constexpr = HEADS // len(SIZES)
     head, vector, rows, columns, top, left = _locate(leads, height, width, SIZES, DILATIONS, HEADS)
     if top >= rows[3] or left >= columns[3]:
         return
     image = tl.program_id(2).to(tl.int64) * height * width
-    keys, exist = _tile(rows, columns, top, left, width)
+    keys, exist = _tile(rows, columns, top, left, width, SIDE)
     k = _load(qkv, image + keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
     v = _load(qkv, image + keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED)
 
     d_k = tl.zeros([TILE, PADDED], tl.float32)
     d_v = tl.zeros([TILE, PADDED], tl.float32)
-    first_row, down = _queries_of(rows, top, REACH)
-    first_column, across = _queries_of(columns, left, REACH)
+    first_row, down = _queries_of(rows, top, STEP, REACH)
+    first_column, across = _queries_of(columns, left, SIDE, REACH)
     for i in range(down):
         for j in range(across):
-            y, x = first_row + i * SIDE, first_column + j * SIDE
-            pixels, real = _tile(rows, columns, y, x, width)
+            y, x = first_row + i * STEP, first_column + j * SIDE
+            pixels, real = _tile(rows, columns, y, x, width, STEP)
             pixels += image
-            q = _load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED)
+            q = _scaled(_load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED), scale)
             d_result = _load(d_out, pixels, head, HEADS, DIM, PADDED)
             log_sum = tl.load(log_sums + pixels * HEADS + head, real, float("inf"))
             delta = tl.load(deltas + pixels * HEADS + head)
-            bias = tl.trans(_bias(table, head, _windows(rows, columns, y, x, MOST), top, left, rows[4], MOST))
-            logits = _times_transposed(k, q, TENSOR_CORES) * (scale * LOG2E) + bias.to(tl.float32)
-            weights = tl.exp2(logits - log_sum[None, :])
-            d_logits = weights * (_times_transposed(v, d_result, TENSOR_CORES) - delta[None, :])
-            d_v = dot(weights.to(q.dtype), d_result, d_v, TENSOR_CORES)
-            d_k = dot(d_logits.to(q.dtype), q, d_k, TENSOR_CORES)
-    _store(d_qkv, image + keys, exist, vector + SHARE, d_k * scale, 3 * HEADS, DIM)
+            bias = _bias(table, head, _windows(rows, columns, y, x, STEP, MOST), top, left, rows[4], SIDE, MOST)
+            weights, d_logits = _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES)
+            d_v = dot(tl.trans(weights), d_result, d_v, TENSOR_CORES)
+            d_k = dot(tl.trans(d_logits), q, d_k, TENSOR_CORES)
+    _store(d_qkv, image + keys, exist, vector + SHARE, d_k * (1 / LOG2E), 3 * HEADS, DIM)
     _store(d_qkv, image + keys, exist, vector + 2 * SHARE, d_v, 3 * HEADS, DIM)

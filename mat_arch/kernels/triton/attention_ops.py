@@ -69,7 +69,10 @@ def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tu
     """The grid, and the arguments that all three kernels take."""
     batch, height, width, channels = qkv.shape
     rows, columns = (max(d * triton.cdiv(length, d * SIDE) for d in dilations) for length in (height, width))
-    dim = channels // (3 * heads)
+    dim, tensor_cores = channels // (3 * heads), has_tensor_cores(qkv.device)
+    padded = max(16, triton.next_power_of_2(dim))
+    # Wider values take fewer at a time, to stay in registers and within the shared memory of the smallest GPUs.
+    step = (8 if padded < 64 else 4) // (1 if tensor_cores and qkv.dtype != torch.float32 else 2)
     return (columns * heads, rows, batch), {
         "height": height,
         "width": width,
@@ -78,8 +81,9 @@ def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tu
         "MOST": max(sizes),
         "HEADS": heads,
         "DIM": dim,
-        "PADDED": max(16, triton.next_power_of_2(dim)),
-        "TENSOR_CORES": has_tensor_cores(qkv.device),
+        "PADDED": padded,
+        "STEP": step,
+        "TENSOR_CORES": tensor_cores,
         "num_warps": 4,
         "num_stages": 1,  # the loops are too short for a pipeline: other programs hide the loads
     }

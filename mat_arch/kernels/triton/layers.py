@@ -39,8 +39,8 @@ def local_block(x: Tensor, lab: Any) -> Tensor:
     expand, _, depthwise, _, gate, project = lab.net
     _, squeeze, _, excite, _ = gate.attention
     y = _pixels(F.gelu(conv(_planes(F.gelu(linear(x, expand, dtype))), depthwise)))
-    means = y.mean((1, 2), keepdim=True, dtype=torch.float32)
-    gates = linear(F.silu(linear(means, squeeze, torch.float32)), excite, torch.float32).sigmoid()
+    with torch.autocast(x.device.type, enabled=False):
+        gates = _dense(F.silu(_dense(y.mean((1, 2), keepdim=True, dtype=torch.float32), squeeze)), excite).sigmoid()
     return _planes(linear(y * gates.to(dtype), project, dtype, residual=x))
 
 
@@ -49,6 +49,10 @@ def conv(x: Tensor, layer: nn.Conv2d, residual: Tensor | None = None) -> Tensor:
     dtype = _compute_dtype(x)
     y = _saturate(layer(_saturate(x, dtype).contiguous(memory_format=torch.channels_last)), dtype)
     return y if residual is None else _saturate(y + residual, residual.dtype)
+
+
+def _dense(x: Tensor, layer: Any) -> Tensor:
+    return F.linear(x, layer.weight.flatten(1).float(), layer.bias.float())
 
 
 def _pixels(x: Tensor) -> Tensor:

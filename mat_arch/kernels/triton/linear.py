@@ -13,56 +13,68 @@ from torch import Tensor, nn
 
 from mat_arch.kernels.triton.runtime import dot, has_tensor_cores, launch, operator, saturate
 
-BLOCK = tl.constexpr(64)  # of rows, inputs and outputs: MAT-light's 60 channels are one block
+BLOCK = tl.constexpr(64)  # of rows and of outputs
 NORM_BLOCK = 4096  # values in a program of LayerNorm's backward pass
 
 
 @triton.jit
-def _load(matrix, first, exist, INPUTS: tl.constexpr):
-    """A block of columns from the rows that `matrix` points to, padded with zeros."""
-    column = first + tl.arange(0, BLOCK)[None, :]
-    return tl.load(matrix + column, exist & (column < INPUTS), 0.0)
+def _load(matrix, first, exist, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    """`STEP` columns from the rows that `matrix` points to, padded with zeros."""
+    column = first + tl.arange(0, STEP)[None, :]
+    return tl.load(matrix + column, exist & (column < COLUMNS), 0.0)
 
 
 @triton.jit
-def _statistics(x, exist, eps, INPUTS: tl.constexpr):
-    """Each row's mean and reciprocal deviation. With one block of inputs, the compiler loads it only once."""
+def _statistics(x, exist, eps, INPUTS: tl.constexpr, STEP: tl.constexpr):
+    """Each row's mean and reciprocal deviation. If one step covers the inputs, they are loaded only once."""
     mean = tl.zeros([BLOCK], tl.float32)
-    for first in range(0, INPUTS, BLOCK):
-        mean += tl.sum(_load(x, first, exist, INPUTS).to(tl.float32), 1) * (1 / INPUTS)
+    for first in range(0, INPUTS, STEP):
+        mean += tl.sum(_load(x, first, exist, INPUTS, STEP).to(tl.float32), 1) * (1 / INPUTS)
     variance = tl.zeros([BLOCK], tl.float32)
-    for first in range(0, INPUTS, BLOCK):
-        centred = _load(x, first, exist, INPUTS).to(tl.float32) - mean[:, None]
-        centred = tl.where(first + tl.arange(0, BLOCK)[None, :] < INPUTS, centred, 0.0)
+    for first in range(0, INPUTS, STEP):
+        centred = _load(x, first, exist, INPUTS, STEP).to(tl.float32) - mean[:, None]
+        centred = tl.where(first + tl.arange(0, STEP)[None, :] < INPUTS, centred, 0.0)
         variance += tl.sum(centred * centred, 1) * (1 / INPUTS)
     return mean[:, None], tl.rsqrt(variance + eps)[:, None]
+
+
+@triton.jit
+def _operand(x, first, exist, gain, shift, statistics, INPUTS: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr):
+    """A block of inputs, normalised if there is a `gain`."""
+    values = _load(x, first, exist, INPUTS, STEP)
+    if gain is not None:
+        mean, inverse = statistics
+        values = (values.to(tl.float32) - mean) * inverse * _load(gain, first, True, INPUTS, STEP).to(tl.float32)
+        values += _load(shift, first, True, INPUTS, STEP).to(tl.float32)
+    return saturate(values, DTYPE)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_forward(
     x, weight, bias, gain, shift, residual, out, eps, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DTYPE: tl.constexpr, TENSOR_CORES: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
     """A program has a block of rows, and goes through the blocks of outputs."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     exist = row < rows
     x += row * INPUTS
+    statistics = ()
     if gain is not None:
-        mean, inverse = _statistics(x, exist, eps, INPUTS)
+        statistics = _statistics(x, exist, eps, INPUTS, STEP)
+    if INPUTS <= STEP:
+        values = _operand(x, 0, exist, gain, shift, statistics, INPUTS, STEP, DTYPE)
     for first_output in range(0, OUTPUTS, BLOCK):
         output = first_output + tl.arange(0, BLOCK)
         total = tl.zeros([BLOCK, BLOCK], tl.float32)
-        for first in range(0, INPUTS, BLOCK):
-            values = _load(x, first, exist, INPUTS)
-            if gain is not None:
-                values = (values.to(tl.float32) - mean) * inverse * _load(gain, first, True, INPUTS).to(tl.float32)
-                values += _load(shift, first, True, INPUTS).to(tl.float32)
-            weights = _load(weight + output[:, None] * INPUTS, first, output[:, None] < OUTPUTS, INPUTS)
-            total = dot(saturate(values, DTYPE), tl.trans(weights.to(DTYPE)), total, TENSOR_CORES)
+        for first in range(0, INPUTS, STEP):
+            if INPUTS > STEP:
+                values = _operand(x, first, exist, gain, shift, statistics, INPUTS, STEP, DTYPE)
+            weights = _load(weight + output[:, None] * INPUTS, first, output[:, None] < OUTPUTS, INPUTS, STEP)
+            total = dot(values, tl.trans(weights.to(DTYPE)), total, TENSOR_CORES)
         if bias is not None:
-            total += _load(bias, first_output, True, OUTPUTS).to(tl.float32)
+            total += _load(bias, first_output, True, OUTPUTS, BLOCK).to(tl.float32)
         if residual is not None:
-            total += _load(residual + row * OUTPUTS, first_output, exist, OUTPUTS).to(tl.float32)
+            total += _load(residual + row * OUTPUTS, first_output, exist, OUTPUTS, BLOCK).to(tl.float32)
         inside = exist & (output[None, :] < OUTPUTS)
         tl.store(out + row * OUTPUTS + output[None, :], saturate(total, out.dtype.element_ty), inside)
 
@@ -121,7 +133,9 @@ def _linear(*arguments: Any) -> Tensor:
     tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
     kind = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[dtype]
     grid = (triton.cdiv(rows, BLOCK.value),)
-    constants = (inputs, outputs, kind, has_tensor_cores(out.device))
+    tensor_cores = has_tensor_cores(out.device)
+    step = 64 if tensor_cores and dtype != torch.float32 else 32  # the most inputs at a time that stay in registers
+    constants = (inputs, outputs, step, kind, tensor_cores)
     launch(linear_forward, grid, *tensors, out, eps, rows, *constants, num_warps=4, num_stages=1)
     return out
 

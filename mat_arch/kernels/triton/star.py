@@ -1,7 +1,7 @@
 """The middle of MSConvStar in one pass: the depth-wise convolutions, their residual, GELU and the gate.
 
 Features are (B, H, W, groups × WIDTH). `taps` is (rows, WIDTH): for each group in turn, size² rows of weights and a row
-of biases. A program has 4 rows × 32 columns of pixels and 32 channels. It keeps a tensor for each row, so that a row
+of biases. A program has 8 rows × 16 columns of pixels and 32 channels. It keeps a tensor for each row, so that a row
 that it has loaded serves every output row within reach.
 """
 
@@ -16,53 +16,69 @@ from torch import Tensor, nn
 
 from mat_arch.kernels.triton.runtime import launch, operator, saturate
 
-ROWS = tl.constexpr(4)
-COLUMNS = tl.constexpr(32)
+ROWS = tl.constexpr(8)
+COLUMNS = tl.constexpr(16)
 CHANNELS = tl.constexpr(32)  # MAT-light's groups are 30 wide
 
 
 @triton.jit
-def _locate(height, width, WIDTH: tl.constexpr):
-    """The program's channels, and its tile as (top row, columns, their pixels in that row, height, width).
+def _locate(height, width, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
+    """The program's group, its channels in the group, its tile, and the number of that tile.
 
-    Grid: (tile columns × blocks of channels, tile rows, images).
+    A tile is (top row, columns, their pixels in that row, height, width).
+    Grid: (tile columns × blocks of channels × groups, tile rows, images).
     """
     BLOCKS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
-    channel = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    x = tl.program_id(0) // BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    top = tl.program_id(1) * ROWS
-    return channel, (top, x, (tl.program_id(2).to(tl.int64) * height + top) * width + x, height, width)
+    # Two channels to a thread: with more, a warp's 4-byte loads would scatter over four times the cache lines.
+    channel = tl.max_contiguous(tl.multiple_of(tl.arange(0, CHANNELS), 2), 2)[None, :]
+    channel += tl.program_id(0) // GROUPS % BLOCKS * CHANNELS
+    image, row, column = tl.program_id(2).to(tl.int64), tl.program_id(1), tl.program_id(0) // (GROUPS * BLOCKS)
+    x = column * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    pixel = (image * height + row * ROWS) * width + x
+    x = tl.where(channel < WIDTH, x, -(1 << 30))  # spare channels count as outside the image
+    number = (image * tl.num_programs(1) + row) * (tl.num_programs(0) // (GROUPS * BLOCKS)) + column
+    return tl.program_id(0) % GROUPS, channel, (row * ROWS, x, pixel, height, width), number
 
 
 @triton.jit
-def _row(features, channel, tile, down, right, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """Where the tile's top row is after a shift, and which of it is in the image."""
+def _row(features, channel, tile, down, right, STRIDE: tl.constexpr):
+    """Where the tile's top row is after a shift, and which of it is in the image, by one comparison for each load."""
     top, x, pixel, height, width = tile
-    inside = (top + down >= 0) & (top + down < height) & (x + right >= 0) & (x + right < width) & (channel < WIDTH)
+    inside = (x + right).to(tl.uint32) < tl.where((top + down >= 0) & (top + down < height), width, 0).to(tl.uint32)
     return features + (pixel + right) * STRIDE + channel + down * width.to(tl.int64) * STRIDE, inside
 
 
 @triton.jit
-def _load_rows(features, channel, tile, right, HALO: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+def _load_rows(features, channel, tile, right, HALO: tl.constexpr, STRIDE: tl.constexpr):
     """The tile's rows and `HALO` more on either side, shifted to the right, with zeros outside the image."""
     rows = ()
     for i in tl.static_range(ROWS + 2 * HALO):
-        place, inside = _row(features, channel, tile, i - HALO, right, STRIDE, WIDTH)
+        place, inside = _row(features, channel, tile, i - HALO, right, STRIDE)
         rows += (tl.load(place, inside, 0.0).to(tl.float32),)
     return rows
 
 
 @triton.jit
-def _store_row(features, channel, tile, down, value, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    place, inside = _row(features, channel, tile, down, 0, STRIDE, WIDTH)
+def _store_row(features, channel, tile, down, value, STRIDE: tl.constexpr):
+    place, inside = _row(features, channel, tile, down, 0, STRIDE)
     tl.store(place, value.to(features.dtype.element_ty), inside)
 
 
 @triton.jit
-def _tap(taps, channel, index, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """A row of `taps`. The residual is one more at the centre."""
-    weight = tl.load(taps + index * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
-    return weight + tl.where(index == SIZE * SIZE // 2, 1.0, 0.0)
+def _tap(taps, channel, Y: tl.constexpr, x, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """The weights at (Y, x), or the biases at (SIZE, 0). The residual is one more at the centre."""
+    weight = tl.load(taps + (Y * SIZE + x) * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    if Y == SIZE // 2:
+        weight += tl.where(x == SIZE // 2, 1.0, 0.0)
+    return weight
+
+
+@triton.jit
+def _filled(value):
+    rows = ()
+    for _ in tl.static_range(ROWS):
+        rows += (tl.zeros([COLUMNS, CHANNELS], tl.float32) + value,)
+    return rows
 
 
 @triton.jit
@@ -75,41 +91,55 @@ def _add_products(sums, weight, rows, FIRST: tl.constexpr):
 
 @triton.jit
 def _convolve(hidden, taps, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    bias = tl.zeros([COLUMNS, CHANNELS], tl.float32) + _tap(taps, channel, SIZE * SIZE, SIZE, WIDTH)
-    sums = (bias, bias, bias, bias)
+    sums = _filled(_tap(taps, channel, SIZE, 0, SIZE, WIDTH))
     for x in range(SIZE):
-        rows = _load_rows(hidden, channel, tile, x - SIZE // 2, SIZE // 2, STRIDE, WIDTH)
+        rows = _load_rows(hidden, channel, tile, x - SIZE // 2, SIZE // 2, STRIDE)
         for y in tl.static_range(SIZE):
-            sums = _add_products(sums, _tap(taps, channel, y * SIZE + x, SIZE, WIDTH), rows, y)
+            sums = _add_products(sums, _tap(taps, channel, y, x, SIZE, WIDTH), rows, y)
     return sums
 
 
-@triton.jit(do_not_specialize=["height", "width"])
-def star_gate(
-    hidden, taps, d_out, out, height, width, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr
+@triton.jit
+def _normal(x):
+    """The normal distribution's mass below x, within 1e-7 (Abramowitz and Stegun 26.2.17), and its density there.
+
+    It takes a third of the instructions of `tl.erf`.
+    """
+    density = tl.exp2(x * x * -0.7213475204444817) * 0.3989422804014327
+    t = 1 / (1 + 0.2316419 * tl.abs(x))
+    tail = density * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return tl.where(x < 0, tail, 1 - tail), density
+
+
+@triton.jit
+def _gate(
+    hidden, taps, d_out, out, channel, tile,
+    PAIR: tl.constexpr, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    OTHER: tl.constexpr = PAIR + len(SIZES) // 2
+    HALF: tl.constexpr = len(SIZES) // 2 * WIDTH
+    hidden += PAIR * WIDTH
+    out += PAIR * WIDTH
+    values = _convolve(hidden + HALF, taps + FIRSTS[OTHER] * WIDTH, channel, tile, SIZES[OTHER], 2 * HALF, WIDTH)
+    gates = _convolve(hidden, taps + FIRSTS[PAIR] * WIDTH, channel, tile, SIZES[PAIR], 2 * HALF, WIDTH)
+    if d_out is not None:
+        gradients = _load_rows(d_out + PAIR * WIDTH, channel, tile, 0, 0, HALF)
+    for i in tl.static_range(ROWS):
+        below, density = _normal(gates[i])
+        if d_out is None:
+            _store_row(out, channel, tile, i, saturate(gates[i] * below * values[i], out.dtype.element_ty), HALF)
+        else:
+            _store_row(out, channel, tile, i, gradients[i] * values[i] * (below + gates[i] * density), 2 * HALF)
+            _store_row(out + HALF, channel, tile, i, gradients[i] * gates[i] * below, 2 * HALF)
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def star_gate(hidden, taps, d_out, out, height, width, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr):
     """Writes GELU(gate) × value or, given `d_out`, the gradients of the gate and the value after their convolutions."""
-    PAIRS: tl.constexpr = len(SIZES) // 2
-    HALF: tl.constexpr = PAIRS * WIDTH
-    channel, tile = _locate(height, width, WIDTH)
-    for pair in tl.static_range(PAIRS):
-        at = pair * WIDTH
-        gates = _convolve(hidden + at, taps + FIRSTS[pair] * WIDTH, channel, tile, SIZES[pair], 2 * HALF, WIDTH)
-        values = _convolve(
-            hidden + HALF + at, taps + FIRSTS[PAIRS + pair] * WIDTH, channel, tile, SIZES[PAIRS + pair], 2 * HALF, WIDTH
-        )
-        if d_out is not None:
-            gradients = _load_rows(d_out + at, channel, tile, 0, 0, HALF, WIDTH)
-        for i in tl.static_range(ROWS):
-            gate = gates[i]
-            below = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)  # the normal distribution's mass below the gate
-            if d_out is None:
-                result = saturate(gate * below * values[i], out.dtype.element_ty)
-                _store_row(out + at, channel, tile, i, result, HALF, WIDTH)
-            else:
-                slope = below + gate * tl.exp(-0.5 * gate * gate) * 0.3989422804014327
-                _store_row(out + at, channel, tile, i, gradients[i] * values[i] * slope, 2 * HALF, WIDTH)
-                _store_row(out + HALF + at, channel, tile, i, gradients[i] * gate * below, 2 * HALF, WIDTH)
+    pair, channel, tile, _ = _locate(height, width, len(SIZES) // 2, WIDTH)
+    for i in tl.static_range(len(SIZES) // 2):
+        if pair == i:
+            _gate(hidden, taps, d_out, out, channel, tile, i, SIZES, FIRSTS, WIDTH)
 
 
 @triton.jit
@@ -122,21 +152,22 @@ def _convolve_backward(
     hidden, taps, d_sums, d_hidden, parts, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ):
     """One load of the shifted gradient serves the gradients of both the input and the tap."""
-    inputs = _load_rows(hidden, channel, tile, 0, 0, STRIDE, WIDTH)
-    zero = tl.zeros([COLUMNS, CHANNELS], tl.float32)
-    sums = (zero, zero, zero, zero)
+    inputs = _load_rows(hidden, channel, tile, 0, 0, STRIDE)
+    sums = _filled(0.0)
     for x in range(SIZE):
-        rows = _load_rows(d_sums, channel, tile, SIZE // 2 - x, SIZE // 2, STRIDE, WIDTH)
+        rows = _load_rows(d_sums, channel, tile, SIZE // 2 - x, SIZE // 2, STRIDE)
         for y in tl.static_range(SIZE):
-            sums = _add_products(sums, _tap(taps, channel, y * SIZE + x, SIZE, WIDTH), rows, SIZE - 1 - y)
+            sums = _add_products(sums, _tap(taps, channel, y, x, SIZE, WIDTH), rows, SIZE - 1 - y)
             products = inputs[0] * rows[SIZE - 1 - y]
             for i in tl.static_range(1, ROWS):
                 products += inputs[i] * rows[SIZE - 1 - y + i]
             _store_sum(parts, channel, y * SIZE + x, products, WIDTH)
-    own = _load_rows(d_sums, channel, tile, 0, 0, STRIDE, WIDTH)
-    _store_sum(parts, channel, SIZE * SIZE, own[0] + own[1] + own[2] + own[3], WIDTH)
+    own = _load_rows(d_sums, channel, tile, 0, 0, STRIDE)
+    total = tl.zeros([COLUMNS, CHANNELS], tl.float32)
     for i in tl.static_range(ROWS):
-        _store_row(d_hidden, channel, tile, i, sums[i], STRIDE, WIDTH)
+        _store_row(d_hidden, channel, tile, i, sums[i], STRIDE)
+        total += own[i]
+    _store_sum(parts, channel, SIZE * SIZE, total, WIDTH)
 
 
 @triton.jit(do_not_specialize=["height", "width"])
@@ -144,16 +175,14 @@ def star_taps_backward(
     hidden, taps, d_sums, d_hidden, parts, height, width, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr
 ):  # fmt: skip
     """Writes the gradient of `hidden`, and this tile's part of that of `taps`."""
-    BLOCKS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
-    channel, tile = _locate(height, width, WIDTH)
-    part = (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * (tl.num_programs(0) // BLOCKS)
-    parts += (part + tl.program_id(0) // BLOCKS) * (FIRSTS[len(SIZES)] * WIDTH)
-    for group in tl.static_range(len(SIZES)):
-        at, first = group * WIDTH, FIRSTS[group] * WIDTH
-        _convolve_backward(
-            hidden + at, taps + first, d_sums + at, d_hidden + at, parts + first, channel, tile,
-            SIZES[group], len(SIZES) * WIDTH, WIDTH,
-        )  # fmt: skip
+    group, channel, tile, number = _locate(height, width, len(SIZES), WIDTH)
+    parts += number * (FIRSTS[len(SIZES)] * WIDTH)
+    for i in tl.static_range(len(SIZES)):
+        if group == i:
+            _convolve_backward(
+                hidden + i * WIDTH, taps + FIRSTS[i] * WIDTH, d_sums + i * WIDTH, d_hidden + i * WIDTH,
+                parts + FIRSTS[i] * WIDTH, channel, tile, SIZES[i], len(SIZES) * WIDTH, WIDTH,
+            )  # fmt: skip
 
 
 def star(hidden: Tensor, layers: Sequence[nn.Conv2d]) -> Tensor:
@@ -162,14 +191,13 @@ def star(hidden: Tensor, layers: Sequence[nn.Conv2d]) -> Tensor:
     return _star(hidden, taps, [layer.kernel_size[0] for layer in layers])
 
 
-def _plan(hidden: Tensor, sizes: list[int]) -> tuple[tuple[int, ...], int, tuple[Any, ...]]:
-    """The grid, the number of tiles, and the arguments that both kernels end with."""
+def _launch(kernel: Any, groups: int, sizes: list[int], hidden: Tensor, *tensors: Tensor | None, warps: int) -> None:
     batch, height, width, channels = hidden.shape
     share = channels // len(sizes)
-    rows, columns = triton.cdiv(height, ROWS.value), triton.cdiv(width, COLUMNS.value)
     firsts = tuple(accumulate((size**2 + 1 for size in sizes), initial=0))
-    grid = (columns * triton.cdiv(share, CHANNELS.value), rows, batch)
-    return grid, batch * rows * columns, (height, width, tuple(sizes), firsts, share)
+    across = triton.cdiv(width, COLUMNS.value) * triton.cdiv(share, CHANNELS.value) * groups
+    grid = (across, triton.cdiv(height, ROWS.value), batch)
+    launch(kernel, grid, hidden, *tensors, height, width, tuple(sizes), firsts, share, num_warps=warps)
 
 
 def _result(hidden: Tensor, *rest: Any) -> Tensor:
@@ -179,8 +207,7 @@ def _result(hidden: Tensor, *rest: Any) -> Tensor:
 @operator("star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _result)
 def _star(hidden: Tensor, taps: Tensor, sizes: list[int]) -> Tensor:
     out = _result(hidden)
-    grid, _, shared = _plan(hidden, sizes)
-    launch(star_gate, grid, hidden.contiguous(), taps.contiguous(), None, out, *shared)
+    _launch(star_gate, len(sizes) // 2, sizes, hidden.contiguous(), taps.contiguous(), None, out, warps=8)
     return out
 
 
@@ -191,11 +218,11 @@ def _gradients(d_out: Any, hidden: Tensor, taps: Tensor, *rest: Any) -> tuple[Te
 @operator("star_backward(Tensor d_out, Tensor hidden, Tensor taps, int[] sizes) -> (Tensor, Tensor)", _gradients)
 def _star_backward(d_out: Tensor, hidden: Tensor, taps: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     d_hidden, d_taps = _gradients(d_out, hidden, taps)
-    grid, tiles, shared = _plan(hidden, sizes)
+    tiles = len(hidden) * triton.cdiv(hidden.shape[1], ROWS.value) * triton.cdiv(hidden.shape[2], COLUMNS.value)
     inputs = (hidden.contiguous(), taps.contiguous())
     d_sums, parts = torch.empty_like(d_hidden), d_taps.new_empty(tiles, *taps.shape)
-    launch(star_gate, grid, *inputs, d_out.contiguous(), d_sums, *shared)
-    launch(star_taps_backward, grid, *inputs, d_sums, d_hidden, parts, *shared)
+    _launch(star_gate, len(sizes) // 2, sizes, *inputs, d_out.contiguous(), d_sums, warps=8)
+    _launch(star_taps_backward, len(sizes), sizes, *inputs, d_sums, d_hidden, parts, warps=4)
     return d_hidden, torch.sum(parts, 0, out=d_taps)
 
 
