@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mat_arch.plugin.registration import register_with_basicsr
+
 if TYPE_CHECKING:
     from mat_arch.archs.mat_arch import MAT
     from mat_arch.checkpoints import load
@@ -18,3 +20,6 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+register_with_basicsr()

@@ -1,0 +1,66 @@
+"""Which devices and processes a run has: one process, torchrun's or Slurm's."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mat_arch.errors import InputError
+from mat_arch.plugin.option_files import Options
+
+T = TypeVar("T")
+
+
+@contextmanager
+def launched(opt: Options, launcher: str) -> Iterator[None]:
+    """Join the other processes, if there are any, and set `num_gpu`, `dist`, `rank` and `world_size`."""
+    present = torch.cuda.device_count()
+    opt["num_gpu"] = present if opt["num_gpu"] == "auto" else min(opt["num_gpu"], present)
+    if launcher == "slurm":
+        os.environ.update(_from_slurm(opt["dist_params"].get("port")))
+    missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if missing and launcher == "pytorch":
+        raise InputError(f"--launcher pytorch: {missing[0]} is not set. Start with torchrun, or leave the flag out.")
+    opt.update(dist=not missing, rank=0, world_size=1)
+    if missing:
+        yield
+        return
+
+    backend = "gloo"
+    if opt["num_gpu"]:
+        local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
+        torch.cuda.set_device(local_rank % present)  # A cluster may show each process only its own GPU.
+        opt["num_gpu"], backend = 1, opt["dist_params"].get("backend", "nccl")
+    dist.init_process_group(backend)
+    opt.update(rank=dist.get_rank(), world_size=dist.get_world_size())
+    yield
+    dist.destroy_process_group()  # Not after an error: it may wait for ranks that are waiting for this one.
+
+
+def _from_slurm(port: int | None) -> dict[str, str]:
+    """What torchrun would have put in the environment."""
+    if missing := {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_NODELIST"} - os.environ.keys():
+        raise InputError(f"--launcher slurm: {min(missing)} is not set. Start with srun, or leave the flag out.")
+    nodes = os.environ.get("SLURM_STEP_NODELIST", os.environ["SLURM_NODELIST"])  # A step may use part of the job.
+    hosts = subprocess.run(["scontrol", "show", "hostname", nodes], capture_output=True, text=True)
+    if hosts.returncode or not hosts.stdout.split():
+        raise InputError(f"--launcher slurm: scontrol names no host in {nodes} ({hosts.stderr.strip()}). Use torchrun.")
+    return {
+        "RANK": os.environ["SLURM_PROCID"],
+        "LOCAL_RANK": os.environ.get("SLURM_LOCALID", os.environ["SLURM_PROCID"]),
+        "WORLD_SIZE": os.environ["SLURM_NTASKS"],
+        "MASTER_ADDR": hosts.stdout.split()[0],
+        "MASTER_PORT": str(port or os.environ.get("MASTER_PORT", 29500)),
+    }
+
+
+def from_first_rank(value: T) -> T:
+    """The value that rank 0 passed."""
+    box: list[Any] = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box)
+    return box[0]

@@ -1,0 +1,55 @@
+"""Making BasicSR importable and giving it MAT and MATModel, without importing it."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from mat_arch.errors import InputError
+
+
+class _FunctionalTensor(ModuleType):
+    """Stands in for a module that torchvision has removed, and from which BasicSR 1.4.2 imports one function."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "rgb_to_grayscale":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return import_module("torchvision.transforms.functional").rgb_to_grayscale
+
+
+def register_with_basicsr() -> None:
+    """Register now if BasicSR is imported, or else when it is."""
+    removed = "torchvision.transforms.functional_tensor"
+    sys.modules.setdefault(removed, _FunctionalTensor(removed))
+    # Not `basicsr` itself: a fork's arch file may import us when that has hardly begun to load.
+    wrapt.register_post_import_hook(_register, "basicsr.models")
+
+
+def _register(_: ModuleType) -> None:
+    from basicsr.utils.registry import ARCH_REGISTRY, MODEL_REGISTRY
+
+    from mat_arch.archs.mat_arch import MAT
+    from mat_arch.models.mat_model import MATModel
+
+    for registry, ours in ((ARCH_REGISTRY, MAT), (MODEL_REGISTRY, MATModel)):
+        if ours.__name__ not in registry:  # A fork's own copy wins.
+            registry.register(ours)
+
+
+def import_basicsr() -> None:
+    """Import BasicSR, or say how to repair the installation."""
+    pip = f"{sys.executable} -m pip"
+    try:
+        import_module("basicsr")
+    except ImportError as error:
+        if error.name == "basicsr":
+            cause = "BasicSR is not installed, and training and testing need it (its setup needs Python 3.12 or older)"
+            cure = f"{pip} install --no-build-isolation --no-deps basicsr==1.4.2"
+        elif error.name == "cv2" or "libGL" in str(error):
+            cause = f"OpenCV does not load ({error}). Its headless build needs no system library"
+            cure = f"{pip} uninstall -y opencv-python opencv-python-headless && {pip} install opencv-python-headless"
+        else:
+            raise
+        raise InputError(f"{cause}. Run\n    {cure}") from None

@@ -1,0 +1,87 @@
+# MAT-light x2 on the five benchmarks. Absent ones are skipped.
+name: MAT_light_x2
+model_type: SRModel
+scale: 2
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  test_1:
+    name: Set5
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set5/GTmod2
+    dataroot_lq: datasets/Set5/LRbicx2
+    io_backend:
+      type: disk
+
+  test_2:
+    name: Set14
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set14/GTmod2
+    dataroot_lq: datasets/Set14/LRbicx2
+    io_backend:
+      type: disk
+
+  test_3:
+    name: BSD100
+    type: PairedImageDataset
+    dataroot_gt: datasets/BSD100/GTmod2
+    dataroot_lq: datasets/BSD100/LRbicx2
+    io_backend:
+      type: disk
+
+  test_4:
+    name: Urban100
+    type: PairedImageDataset
+    dataroot_gt: datasets/Urban100/GTmod2
+    dataroot_lq: datasets/Urban100/LRbicx2
+    io_backend:
+      type: disk
+
+  test_5:
+    name: Manga109
+    type: PairedImageDataset
+    dataroot_gt: datasets/Manga109/GTmod2
+    dataroot_lq: datasets/Manga109/LRbicx2
+    io_backend:
+      type: disk
+
+network_g:
+  type: MAT
+  upscale: 2
+  num_in_ch: 3
+  num_out_ch: 3
+  num_feat: 60
+  num_block: 4
+  depth: 4
+  num_head: 6
+  kernel_sizes: [7, 9, 11]
+  dilations: [[1, 1, 1], [9, 7, 5]]
+  expanded_ratio: 1
+  squeeze_factor: 4
+  local_dwconv: 3
+  mlp_ratio: 2
+  dw_sizes: [1, 3, 5, 7]
+  rel_pos_bias: true
+  qkv_bias: true
+  img_range: 1
+  upsampler: pixelshuffledirect
+
+path:
+  # The run of options/train/MAT_light_x2.yml. For other weights: --force_yml path:pretrain_network_g=FILE
+  pretrain_network_g: experiments/MAT_light_x2/models/net_g_latest.pth
+  param_key_g: params_ema
+  strict_load_g: true
+
+val:
+  save_img: true
+  suffix: ~
+  metrics:
+    psnr:
+      type: calculate_psnr
+      crop_border: 2
+      test_y_channel: true
+    ssim:
+      type: calculate_ssim
+      crop_border: 2
+      test_y_channel: true
