@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
-_NEARBY = np.ones((7, 7), np.uint8)
+_NEARBY = np.ones((15, 15), np.uint8)
 _FAINT = 64  # A pixel this many times fainter than one nearby counts as invisible: alpha 3 beside an opaque edge.
 
 

@@ -16,6 +16,7 @@ _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_FUSED = ("auto", "numba", "triton")
 
 
 def free_memory(device: torch.device) -> int:
@@ -29,8 +30,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def bytes_per_pixel(net: MAT, device: torch.device) -> int:
-    """The network's peak for each input pixel."""
-    return 4 * 24 * net.config["num_feat"]
+    """The network's peak for each input pixel, rounded up from measurements of MAT-light and MAT on a CPU."""
+    config, ops = net.config, net.ops
+    fused = device.type in ("cpu", "cuda") and getattr(ops, "backend", "") in _FUSED and not ops.edited
+    widest = max(3, config["mlp_ratio"], config["expanded_ratio"]) * config["num_feat"]  # qkv, as published
+    enlarged = (64 if config["upsampler"] == "pixelshuffle" else config["num_out_ch"]) * net.upscale**2
+    return int(4 * (widest * (3.2 if fused else 6) + enlarged * (6 if net.self_ensemble else 3.5)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
