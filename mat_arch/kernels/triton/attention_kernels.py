@@ -1,7 +1,7 @@
 """Multi-range attention in the manner of flash attention: one launch for all ranges, and no attention matrix.
 
 A program has one head and one tile of 8 × 8 pixels **of a dilation's sub-grid**, and meets the tiles of STEP × 8 that
-its windows reach, one at a time. Coordinates are on the sub-grid unless they are called pixels. `leads` holds the window
+its windows reach, one at a time. Coordinates are on the sub-grid unless they are called pixels. `leads` is the window
 rule: for each range, and each pixel row and then each pixel column, how many keys of its window lie before it.
 
 The bias of a query for a tile of keys is one run of values in the *strip table*, which `strip_table` lays out as
@@ -13,7 +13,7 @@ does not depend on the image. Logits are in base 2.
 import triton
 import triton.language as tl
 
-from mat_arch.kernels.triton.runtime import dot, saturate
+from mat_arch.kernels.triton.runtime import dot, inline, saturate
 
 SIDE = tl.constexpr(8)  # 8 half-precision biases fill a 16-byte load
 TILE = tl.constexpr(64)  # the rows of one Hopper matrix instruction
@@ -42,14 +42,14 @@ def strip_table(table, biases, SIZES: tl.constexpr, MOST: tl.constexpr, BLOCK: t
         tl.store(table + (i * tl.num_programs(1) + head) * ENTRIES + entry, bias, entry < ENTRIES)
 
 
-@triton.jit
+@inline
 def _axis(slot, leads, length, size, dilation):
     """A sub-grid's axis as (leads, first pixel, dilation, length, size), and the first position of a slot's tile."""
     origin = slot % dilation
     return (leads, origin, dilation, (length - origin + dilation - 1) // dilation, size), slot // dilation * SIDE
 
 
-@triton.jit
+@inline
 def _locate(leads, height, width, SIZES: tl.constexpr, DILATIONS: tl.constexpr, HEADS: tl.constexpr):
     """The program's head, the place of its q among the 3 HEADS vectors of a pixel, its axes, and its tile's corner.
 
@@ -67,27 +67,27 @@ def _locate(leads, height, width, SIZES: tl.constexpr, DILATIONS: tl.constexpr, 
     return head, head + 2 * SHARE * which, rows, columns, top, left
 
 
-@triton.jit
+@inline
 def _pixel(axis, position):
     """Positions past the end repeat the last, so that loads need no mask."""
     _, origin, dilation, length, _ = axis
     return origin + tl.minimum(position, length - 1) * dilation
 
 
-@triton.jit
+@inline
 def _start(axis, position):
     """The first key in the window of `position`."""
     return tl.minimum(position, axis[3] - 1) - tl.load(axis[0] + _pixel(axis, position))
 
 
-@triton.jit
+@inline
 def _keys_of(axis, first, STEP: tl.constexpr):
     """The first key that a tile of queries sees, and the number of tiles from there to its last."""
     start = _start(axis, first)
     return start, tl.cdiv(_start(axis, first + SIDE - 1) + axis[4] - start, STEP)
 
 
-@triton.jit
+@inline
 def _queries_of(axis, first, STEP: tl.constexpr, REACH: tl.constexpr):
     """The first query that sees a tile of keys, and the number of tiles from there to the last."""
     _, _, _, length, size = axis
@@ -98,14 +98,14 @@ def _queries_of(axis, first, STEP: tl.constexpr, REACH: tl.constexpr):
     return earliest, (tl.max(tl.where(sees, position, 0)) - earliest) // STEP + 1
 
 
-@triton.jit
+@inline
 def _tile(rows, columns, top, left, width, ROWS: tl.constexpr):
     """A tile's pixels, as offsets into the image in 64 bits, and which of them exist."""
     y, x = top + tl.arange(0, ROWS * SIDE) // SIDE, left + tl.arange(0, ROWS * SIDE) % SIDE
     return (_pixel(rows, y) * width + _pixel(columns, x)).to(tl.int64), (y < rows[3]) & (x < columns[3])
 
 
-@triton.jit
+@inline
 def _windows(rows, columns, top, left, ROWS: tl.constexpr, MOST: tl.constexpr):
     """For a tile of queries: their windows' first row and column, and their strips for a key at (0, 0)."""
     y = tl.minimum(top + tl.arange(0, ROWS * SIDE) // SIDE, rows[3] - 1)
@@ -115,7 +115,7 @@ def _windows(rows, columns, top, left, ROWS: tl.constexpr, MOST: tl.constexpr):
     return _start(rows, y), first_column, strip * (2 * MOST - 1) - y + rows[4] - 1
 
 
-@triton.jit
+@inline
 def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MOST: tl.constexpr):
     """(queries, keys): the bias for the tile of keys at `top` and `left`, or −∞ outside a query's window."""
     first_row, first_column, strip = windows
@@ -127,7 +127,7 @@ def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MOST: tl.co
     return tl.load(table + strip[:, None] * SIDE + key, inside, float("-inf")).to(tl.float32)
 
 
-@triton.jit
+@inline
 def _load(
     tensor, pixels, vector, VECTORS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PAD: tl.constexpr = 0
 ):
@@ -136,20 +136,20 @@ def _load(
     return tl.load(tensor + vector * DIM + pixels[:, None] * (VECTORS * DIM) + channel, channel < DIM, PAD)
 
 
-@triton.jit
+@inline
 def _store(tensor, pixels, exist, vector, value, VECTORS: tl.constexpr, DIM: tl.constexpr):
     channel = tl.arange(0, value.shape[1])[None, :]
     place = tensor + vector * DIM + pixels[:, None] * (VECTORS * DIM) + channel
     tl.store(place, value.to(tensor.dtype.element_ty), exist[:, None] & (channel < DIM))
 
 
-@triton.jit
+@inline
 def _scaled(q, scale):
     """With the scale in q and the bias in the accumulator, a matrix product gives the finished logits."""
     return saturate(q.to(tl.float32) * (scale * LOG2E), q.dtype)
 
 
-@triton.jit
+@inline
 def _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES: tl.constexpr):
     """(queries, keys): the attention weights again, and the gradients of their logits."""
     weights = tl.exp2(dot(q, tl.trans(k), bias, TENSOR_CORES) - log_sum[:, None])
@@ -200,14 +200,14 @@ def forward(
     tl.store(log_sums + (image + pixels) * HEADS + head, peak + tl.log2(total), exist)
 
 
-@triton.jit
+@inline
 def _diagonals(offset, KEYS: tl.constexpr, dtype: tl.constexpr):
     """(8 queries × KEYS, offsets) along an axis: one where key − query is the offset, else zero."""
     pair = tl.arange(0, SIDE * KEYS)[:, None]
     return (pair % KEYS - pair // KEYS == offset[None, :]).to(tl.float32).to(dtype)
 
 
-@triton.jit
+@inline
 def _add_diagonals(d_bias, d_logits, down, right, size, MOST: tl.constexpr, TENSOR_CORES: tl.constexpr):
     """Sum the logits' gradients by key − query, for a tile of keys `down` and `right` of the queries, into `d_bias`.
 

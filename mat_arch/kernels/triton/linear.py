@@ -11,20 +11,20 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import dot, has_tensor_cores, launch, operator, saturate
+from mat_arch.kernels.triton.runtime import dot, has_tensor_cores, inline, launch, operator, saturate
 
 BLOCK = tl.constexpr(64)  # of rows and of outputs
 NORM_BLOCK = 4096  # values in a program of LayerNorm's backward pass
 
 
-@triton.jit
+@inline
 def _load(matrix, first, exist, COLUMNS: tl.constexpr, STEP: tl.constexpr):
     """`STEP` columns from the rows that `matrix` points to, padded with zeros."""
     column = first + tl.arange(0, STEP)[None, :]
     return tl.load(matrix + column, exist & (column < COLUMNS), 0.0)
 
 
-@triton.jit
+@inline
 def _statistics(x, exist, eps, INPUTS: tl.constexpr, STEP: tl.constexpr):
     """Each row's mean and reciprocal deviation. If one step covers the inputs, they are loaded only once."""
     mean = tl.zeros([BLOCK], tl.float32)
@@ -38,7 +38,7 @@ def _statistics(x, exist, eps, INPUTS: tl.constexpr, STEP: tl.constexpr):
     return mean[:, None], tl.rsqrt(variance + eps)[:, None]
 
 
-@triton.jit
+@inline
 def _operand(x, first, exist, gain, shift, statistics, INPUTS: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr):
     """A block of inputs, normalised if there is a `gain`."""
     values = _load(x, first, exist, INPUTS, STEP)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,20 @@ import torch
 import triton
 import triton.language as tl
 
-INTERPRETED = triton.knobs.runtime.interpret
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP16_MAX = tl.constexpr(65504.0)
 
+if INTERPRETED:  # Outside debug mode its overflow checks report nothing, and take a third of the time.
+    from triton.runtime.interpreter import interpreter_builder
+
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
 _library = torch.library.Library("mat_arch_triton", "DEF")
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A function for kernels to call. Given `triton.jit`, the interpreter would set itself up again in each call."""
+    return function if INTERPRETED else triton.jit(function)
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -41,16 +52,16 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: 
 def has_tensor_cores(device: torch.device) -> bool:
     """Whether Triton multiplies matrices on tensor cores there, as it does from Ampere on."""
     if INTERPRETED:
-        return False
+        return True
     with _on(device):
         target = triton.runtime.driver.active.get_current_target()
     return target.backend == "cuda" and target.arch >= 80
 
 
-@triton.jit
+@inline
 def dot(a, b, total, TENSOR_CORES: tl.constexpr):
     """`total` + a @ b in fp32. Three TF32 products stand for one in fp32, and are as exact."""
-    if not TENSOR_CORES:
+    if not TENSOR_CORES or INTERPRETED:  # the interpreter cannot multiply bf16
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     elif a.dtype == tl.float32:
         total = tl.dot(a, b, total, input_precision="tf32x3")
@@ -59,7 +70,7 @@ def dot(a, b, total, TENSOR_CORES: tl.constexpr):
     return total
 
 
-@triton.jit
+@inline
 def saturate(x, dtype: tl.constexpr):
     """`x` as `dtype`, stopping at fp16's largest value. Not for gradients: a loss scaler must see their overflow."""
     if dtype == tl.float16 and x.dtype != tl.float16:

@@ -14,14 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import launch, operator, saturate
+from mat_arch.kernels.triton.runtime import inline, launch, operator, saturate
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(16)
 CHANNELS = tl.constexpr(32)  # MAT-light's groups are 30 wide
 
 
-@triton.jit
+@inline
 def _locate(height, width, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
     """The program's group, its channels in the group, its tile, and the number of that tile.
 
@@ -40,7 +40,7 @@ def _locate(height, width, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
     return tl.program_id(0) % GROUPS, channel, (row * ROWS, x, pixel, height, width), number
 
 
-@triton.jit
+@inline
 def _row(features, channel, tile, down, right, STRIDE: tl.constexpr):
     """Where the tile's top row is after a shift, and which of it is in the image, by one comparison for each load."""
     top, x, pixel, height, width = tile
@@ -48,7 +48,7 @@ def _row(features, channel, tile, down, right, STRIDE: tl.constexpr):
     return features + (pixel + right) * STRIDE + channel + down * width.to(tl.int64) * STRIDE, inside
 
 
-@triton.jit
+@inline
 def _load_rows(features, channel, tile, right, HALO: tl.constexpr, STRIDE: tl.constexpr):
     """The tile's rows and `HALO` more on either side, shifted to the right, with zeros outside the image."""
     rows = ()
@@ -58,13 +58,13 @@ def _load_rows(features, channel, tile, right, HALO: tl.constexpr, STRIDE: tl.co
     return rows
 
 
-@triton.jit
+@inline
 def _store_row(features, channel, tile, down, value, STRIDE: tl.constexpr):
     place, inside = _row(features, channel, tile, down, 0, STRIDE)
     tl.store(place, value.to(features.dtype.element_ty), inside)
 
 
-@triton.jit
+@inline
 def _tap(taps, channel, Y: tl.constexpr, x, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """The weights at (Y, x), or the biases at (SIZE, 0). The residual is one more at the centre."""
     weight = tl.load(taps + (Y * SIZE + x) * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
@@ -73,7 +73,7 @@ def _tap(taps, channel, Y: tl.constexpr, x, SIZE: tl.constexpr, WIDTH: tl.conste
     return weight
 
 
-@triton.jit
+@inline
 def _filled(value):
     rows = ()
     for _ in tl.static_range(ROWS):
@@ -81,7 +81,7 @@ def _filled(value):
     return rows
 
 
-@triton.jit
+@inline
 def _add_products(sums, weight, rows, FIRST: tl.constexpr):
     added = ()
     for i in tl.static_range(ROWS):
@@ -89,7 +89,7 @@ def _add_products(sums, weight, rows, FIRST: tl.constexpr):
     return added
 
 
-@triton.jit
+@inline
 def _convolve(hidden, taps, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
     sums = _filled(_tap(taps, channel, SIZE, 0, SIZE, WIDTH))
     for x in range(SIZE):
@@ -99,7 +99,7 @@ def _convolve(hidden, taps, channel, tile, SIZE: tl.constexpr, STRIDE: tl.conste
     return sums
 
 
-@triton.jit
+@inline
 def _normal(x):
     """The normal distribution's mass below x, within 1e-7 (Abramowitz and Stegun 26.2.17), and its density there.
 
@@ -111,7 +111,7 @@ def _normal(x):
     return tl.where(x < 0, tail, 1 - tail), density
 
 
-@triton.jit
+@inline
 def _gate(
     hidden, taps, d_out, out, channel, tile,
     PAIR: tl.constexpr, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr,
@@ -142,12 +142,12 @@ def star_gate(hidden, taps, d_out, out, height, width, SIZES: tl.constexpr, FIRS
             _gate(hidden, taps, d_out, out, channel, tile, i, SIZES, FIRSTS, WIDTH)
 
 
-@triton.jit
+@inline
 def _store_sum(parts, channel, index, values, WIDTH: tl.constexpr):
     tl.store(parts + index * WIDTH + channel, tl.sum(values, 0, keep_dims=True), channel < WIDTH)
 
 
-@triton.jit
+@inline
 def _convolve_backward(
     hidden, taps, d_sums, d_hidden, parts, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ):
