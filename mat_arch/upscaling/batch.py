@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import cv2
 import numpy as np
@@ -22,6 +23,7 @@ from mat_arch.upscaling.picture import Picture, has_alpha
 
 WRITERS = 4  # A GPU makes images faster than one core compresses them.
 COPIES = 3  # Of a result while it is written: itself, the encoder's, and the compressed bytes.
+_FAULTS = (ValueError, OSError, MemoryError, cv2.error)  # Of one file. Anything else would fail the next one too.
 
 
 class Batch:
@@ -35,7 +37,7 @@ class Batch:
         self.writes: deque[tuple[Job, Future[None], int]] = deque()
 
     def run(self, jobs: Sequence[Job], show_progress: bool = True) -> Counter[str]:
-        layout = "{percentage:3.0f}%|{bar}| {n:.0f}/{total} images [{elapsed}<{remaining}]"
+        layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
         with (
             warnings.catch_warnings(),
             tqdm(total=len(jobs), bar_format=layout, smoothing=0, disable=not show_progress) as bar,
@@ -46,10 +48,11 @@ class Batch:
             reads = deque(reader.submit(self._read, job) for job in jobs[:1])
             for index, job in enumerate(jobs):
                 reads.extend(reader.submit(self._read, following) for following in jobs[index + 1 : index + 2])
-                self.enlarge.report = lambda message, job=job: _say(f"{job.source}: {message}")  # type: ignore[misc]
-                self.enlarge.progress = lambda share, end=index + 1: bar.update(min(share, end - bar.n))  # type: ignore[misc]
+                bar.set_description_str(f"{index + 1}/{len(jobs)} images", refresh=False)
+                self.enlarge.report = partial(_say, job)
+                self.enlarge.progress = partial(_advance, bar, index + 1)
                 self._upscale(job, reads.popleft(), writers)
-                self.enlarge.progress(1)
+                _advance(bar, index + 1, 1)
                 self._await_writes(most=WRITERS)
             self._await_writes(most=0)
         return self.counts
@@ -61,7 +64,7 @@ class Batch:
                 return
             result = self.enlarge(picture.pixels)
             self.writes.append((job, writers.submit(self._write, job, picture, result), result.nbytes * COPIES))
-        except (InputError, OSError, MemoryError) as error:
+        except _FAULTS as error:
             self._fail(job, error)
 
     def _await_writes(self, most: int) -> None:
@@ -73,12 +76,12 @@ class Batch:
             try:
                 write.result()
                 self.counts["upscaled"] += 1
-            except (ValueError, OSError, MemoryError, cv2.error) as error:
+            except _FAULTS as error:
                 self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
         cause = "out of memory. Close other programs, or cut it into parts." if type(error) is MemoryError else error
-        _say(f"error: {job.source}: {cause}")
+        _say(job, str(cause), "error: ")
         self.counts["failed"] += 1
 
     def _read(self, job: Job) -> Picture | None:
@@ -134,5 +137,10 @@ def beside_bicubic(pixels: np.ndarray, result: np.ndarray) -> np.ndarray:
     return np.hstack([bicubic.reshape(result.shape), result])
 
 
-def _say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+def _say(job: Job, message: str, label: str = "") -> None:
+    tqdm.write(f"{label}{job.source}: {message}", file=sys.stderr)
+
+
+def _advance(bar: tqdm, end: int, share: float) -> None:
+    """Never past `end`: after running out of memory, part of an image is done twice."""
+    bar.update(min(share, end - bar.n))

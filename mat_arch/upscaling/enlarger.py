@@ -34,7 +34,7 @@ class Enlarger:
     progress: Callable[[float], object] = lambda share: None
 
     def __post_init__(self) -> None:
-        if self.tile is not None and not (isinstance(self.tile, int) and self.tile >= tiling.MIN_TILE):
+        if self.tile is not None and not (isinstance(self.tile, (int, np.integer)) and self.tile >= tiling.MIN_TILE):
             raise InputError(f"tile is {self.tile!r}. Give {tiling.MIN_TILE} or more, or leave it to be chosen.")
         channels = self.net.config["num_in_ch"], self.net.config["num_out_ch"]
         if channels not in ((1, 1), (3, 3)):

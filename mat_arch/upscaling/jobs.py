@@ -30,6 +30,9 @@ def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, c
         pairs = [_single(inputs, output, format)]
     else:
         pairs = list(_mirrored(inputs, output, format))
+    folder = next(path for path in pairs[0][1].absolute().parents if path.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):  # Now, and not after the network's work.
+        raise InputError(f"{output}: cannot write there, as {folder} is not a writable folder. Give another -o.")
     protected = {_identity(source) for source, _ in pairs} - {None}
     makers: dict[Path, Path] = {}
     jobs = []

@@ -10,8 +10,8 @@ from PIL.ExifTags import IFD, Base
 
 from mat_arch.errors import InputError
 
-# Pillow widens 2- and 4-bit grey to 8 bits, but not the level that stands for "transparent".
-_KEY_FACTORS = {"L;2": 85, "L;4": 17}
+# Pillow brings these to 8 bits, but not the value that stands for "transparent".
+_KEY_FACTORS = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
 _GREY_16 = ("I;16", "I;16L", "I;16B", "I;16N")
 
 
@@ -43,8 +43,8 @@ def white(pixels: np.ndarray) -> int:
 def from_pil(image: Image.Image, deep: np.ndarray | None = None) -> Picture:
     """`deep` stands in for the image's pixels where they have 16 bits in several channels, which Pillow cannot hold."""
     key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *_GREY_16) else None
-    if isinstance(key, int) and (tiles := getattr(image, "tile", None)):
-        key *= _KEY_FACTORS.get(tiles[0][3], 1)
+    if key is not None and deep is None and image.format == "PNG" and (tiles := getattr(image, "tile", None)):
+        key = np.floor(np.multiply(key, _KEY_FACTORS.get(tiles[0][3], 1)))
     image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
     icc = image.info.get("icc_profile")
     if image.mode in ("CMYK", "LAB"):
@@ -91,7 +91,7 @@ def _pixels(image: Image.Image) -> np.ndarray:
         raise InputError("its samples are signed or have 32 bits, so white is unknown. Convert it to 8 or 16 bits.")
     if image.mode in ("P", "PA"):
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-        grey = (pixels[..., :2] == pixels[..., 1:3]).all()
+        grey = not image.info.get("icc_profile") and (pixels[..., :2] == pixels[..., 1:3]).all()  # A profile is RGB.
         return pixels[..., 2:] if grey else pixels
     mode = {"1": "L", "L": "L", "LA": "LA", "La": "LA", "RGBA": "RGBA", "RGBa": "RGBA"}.get(image.mode, "RGB")
     return np.asarray(image if mode == image.mode else image.convert(mode))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from mat_arch.checkpoints import load
@@ -22,7 +23,10 @@ def run_jobs(
     net = load(weights, self_ensemble=self_ensemble)
     if scale not in (None, net.upscale):
         raise InputError(f"{weights} upscales by {net.upscale}, not {scale}. Leave out --scale, or use other weights.")
-    batch = Batch(net.to(best_device(int(os.environ.get("LOCAL_RANK", 0)))), tile, overwrite)
+    device = best_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    batch = Batch(net.to(device), tile, overwrite)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return batch.run(jobs)
     dist.init_process_group("gloo", timeout=timedelta(days=30))  # One rank may finish long before another.

@@ -69,7 +69,7 @@ def blend_tiles(
             block, left = _fade(left, block, column.shared * scale)
             block, above[index] = _fade(above.get(index), block.mT, row.shared * scale)
             store(row.used.start * scale, column.used.start * scale, block.mT)
-            del block
+            del block  # before the next tile needs its memory
 
 
 def _used(span: Span, scale: int) -> slice:

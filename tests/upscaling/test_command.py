@@ -127,6 +127,7 @@ def test_an_input_is_never_overwritten(upscale, arguments):
         ("in -o big.png", "Give -o a folder"),
         ("in/a.png -o big.gif", "cannot write this format"),
         ("in/a.png -o big.png --format jpg", "--format is for a folder"),
+        ("in -o in/a.png/out", "not a writable folder"),
         ("empty -o out", "no images"),
         ("in -o out --scale 4", "upscales by 2, not 4"),
         ("in -o out --tile 0", "16 or more"),

@@ -239,3 +239,11 @@ def test_jpeg_takes_sixteen_bits_and_an_opaque_alpha(upscale):
 def test_too_many_pixels_are_refused_from_the_header(upscale, side):
     png.write(Path("vast.png"), noise(1, 1), size=(side, side))  # Decoding it would call it damaged.
     assert "150,000,000 pixels" in upscale("vast.png", "-o", OUT, fails=True)
+
+
+def test_a_palette_of_greys_is_grey_unless_it_has_an_rgb_profile(upscale):
+    image = pil(noise(2, 2, 1)).convert("P")
+    image.save("a.png")
+    image.save("b.png", icc_profile=ICC)
+    upscale("a.png", "b.png", "-o", "out")
+    assert [Image.open(f"out/{name}.png").mode for name in "ab"] == ["L", "RGB"]

@@ -7,6 +7,7 @@ from PIL.ExifTags import Base
 
 from mat_arch import upscale_image
 from mat_arch.errors import InputError
+from tests.upscaling import png
 from tests.upscaling.tools import doubled, filter_net, noise, random_net
 
 BLUR = [[1 / 9] * 3] * 3
@@ -82,3 +83,8 @@ def test_the_network_is_left_as_it_was():
 def test_bad_images_are_refused(image, message):
     with pytest.raises(InputError, match=message):
         upscale_image(image, filter_net())
+
+
+def test_a_transparent_colour_survives_pillows_cut_to_8_bits(tmp_path):
+    path = png.write(tmp_path / "a.png", np.array([[[0] * 3, [65535] * 3]], np.uint16), tRNS=b"\xff" * 6)
+    np.testing.assert_array_equal(upscale_image(Image.open(path), filter_net()).getchannel("A"), doubled([[255, 0]]))
