@@ -1,0 +1,46 @@
+"""The commands that a user would type, run on scikit-image's photographs."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from mat_arch.data.option_files import OPTIONS
+
+DATA = Path("datasets/quickstart")
+# Only files that are inside scikit-image's wheel. It would download the others.
+PHOTOS = {
+    "train": (
+        *("motorcycle_left.png", "motorcycle_right.png", "rocket.jpg", "ihc.png"),
+        *("camera.png", "brick.png", "grass.png", "gravel.png", "coins.png"),
+    ),
+    "test": ("astronaut.png", "chelsea.png", "coffee.png"),
+}
+
+
+def run_steps(iterations: int | None = None) -> None:
+    for part, names in PHOTOS.items():
+        (DATA / part).mkdir(parents=True, exist_ok=True)
+        for name in names:
+            shutil.copyfile(str(files("skimage") / "data" / name), DATA / part / name)
+    _run("prepare", "train", DATA / "train", DATA, "--scale", 2)
+    _run("prepare", "benchmark", DATA / "test", DATA, "--scale", 2)
+    length = () if iterations is None else ("--force_yml", f"train:total_iter={iterations}")
+    _run("train", "-opt", OPTIONS / "quickstart/train.yml", *length)
+    _run("test", "-opt", OPTIONS / "quickstart/test.yml")
+
+
+def _run(command: str, *arguments: object) -> None:
+    """A command that fails has said why, so only its status is passed on."""
+    words = ["-m", f"mat_arch.{command}", *map(str, arguments)]
+    print(f"\n$ python {shlex.join(words)}", flush=True)
+    with subprocess.Popen([sys.executable, *words]) as process:
+        try:
+            process.wait()
+        except KeyboardInterrupt:
+            process.wait()  # Training has had the Ctrl-C too, and is saving.
+            raise
+    if process.returncode:
+        sys.exit(process.returncode)
