@@ -239,12 +239,14 @@ class RMAG(nn.Module):
         channels = config["num_feat"]
         self.ops = ops
         self.lab = LAB(channels, config["expanded_ratio"], config["squeeze_factor"], config["local_dwconv"])
-        self.mabs = nn.Sequential(*(MAB(config, config["dilations"][i % 2], ops) for i in range(config["depth"])))
+        self.mabs = nn.ModuleList(MAB(config, config["dilations"][i % 2], ops) for i in range(config["depth"]))
         self.conv = conv(channels, channels, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.mabs(self.ops.chain(x, self.lab).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        return self.ops.chain(y, self.conv, residual=x)
+        y = self.ops.chain(x, self.lab).permute(0, 2, 3, 1)
+        for mab in self.mabs:
+            y = mab(y)
+        return self.ops.chain(y.permute(0, 3, 1, 2), self.conv, residual=x)
 
 
 def upsampler_for(kind: str, channels: int, outputs: int, scale: int) -> nn.Sequential:

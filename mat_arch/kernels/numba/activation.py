@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from mat_arch.kernels.numba.functions import gelu, gelu_and_slope
-from mat_arch.kernels.numba.launch import Kernel, View, share, step
-from mat_arch.kernels.numba.memory import new_planes, per_thread
+from mat_arch.kernels.numba.launch import Kernel, View, share
+from mat_arch.kernels.numba.memory import new_planes, thread_sums
 from mat_arch.kernels.numba.simd import LANES, at, full, get, lane_numbers, load, put, store
 
 
@@ -39,7 +39,7 @@ def activate_backward(part: int, parts: int, dy: View, dsums: View, x: View, dx:
 
 def forward(x: Tensor) -> tuple[Tensor, Tensor]:
     """GELU of `x`, and its means (B, C)."""
-    y, sums = new_planes(x, x.shape[1]), per_thread(*x.shape[:2], LANES)
+    y, sums = new_planes(x, x.shape[1]), thread_sums(*x.shape[:2], LANES)
     activate(x, y, sums)
     return y, sums.sum((0, 3)) / (x.shape[2] * x.shape[3])
 

@@ -1,141 +1,191 @@
-"""Depth-wise convolutions with a size for each channel.
+"""Depth-wise convolutions, with a size for each group of channels.
 
-For each column of a channel's kernel, a tile slides down the input: one new row is loaded for `ROWS` multiply-adds.
-Filters are one flat tensor, which holds for each channel its size × size weights and then its bias.
+For each column of a channel's kernel, the tile's rows and those above and below it are loaded once, and every tap of
+the column uses them. Filters are one flat tensor: for each channel, its size × size weights and then its bias.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from numba import float32
 from torch import Tensor
 
 from mat_arch.kernels.numba.launch import Kernel, View, share, step
-from mat_arch.kernels.numba.memory import new_planes, per_thread
+from mat_arch.kernels.numba.memory import new_planes, scratch_space, thread_sums
 from mat_arch.kernels.numba.simd import (
     LANES,
     at,
+    column_numbers,
+    correlate,
     full,
     get,
     lane_numbers,
     load,
     matmul,
+    prefetch,
     put,
     scalars,
-    shift_in,
+    store,
     transpose,
 )
-from mat_arch.kernels.numba.tiles import ROWS, count_tiles, fetch, inside, locate, read, write
+from mat_arch.kernels.numba.tiles import ROWS, channel, count_tiles, fetch, inside, locate, read, write
 
 
-@step
-def first_window(x: View, b: int, c: int, top: int, left: int) -> tuple[Any, Any]:
-    """The tile at (top, left), and the mask of its columns."""
-    columns = (lane_numbers() >= float(-left)) & (lane_numbers() < float(x.shape[3] - left))
-    return read(x, b, c, top, left, inside(x, top, left)), columns
+class Groups(NamedTuple):
+    """The size and the number of channels of each group. With `skip`, the input is added to the result."""
+
+    sizes: tuple[int, ...] = ()
+    widths: tuple[int, ...] = ()
+    skip: bool = False
+
+    def __str__(self) -> str:
+        return "_".join(map(str, (*self.sizes, *self.widths, self.skip)))
 
 
-@step
-def slide(window: Any, x: View, b: int, c: int, top: int, left: int, columns: Any) -> Any:
-    """The tile at (top, left), from the one a row higher."""
-    y = top + ROWS - 1
-    return shift_in(
-        window, load(at(x, (b, c, y, left)), 1, 1, 0, 0, columns) if 0 <= y < x.shape[2] else full(1, 1, 0.0)
-    )
+class Filters(NamedTuple):
+    groups: Groups
+    values: Tensor
 
 
-@step
-def filtered(x: View, b: int, c: int, top: int, left: int, weights: Any, size: int) -> Any:
-    """One channel of the convolution, for the tile at (top, left)."""
-    total = full(1, ROWS, weights[size * size])
-    top -= size // 2
-    for dx in range(size):
-        column = left + dx - size // 2
-        window, columns = first_window(x, b, c, top, column)
-        partial = window * weights[dx]
-        for dy in range(1, size):
-            window = slide(window, x, b, c, top + dy, column, columns)
-            partial = partial + window * weights[dy * size + dx]
-        total = total + partial
-    return total
+def join(weights: Sequence[Tensor], biases: Sequence[Tensor], skip: bool) -> Filters:
+    """The filters of `nn.Conv2d` layers, one for each group."""
+    groups = Groups(tuple(weight.shape[2] for weight in weights), tuple(map(len, weights)), skip)
+    rows = (torch.cat([weight.flatten(1), bias[:, None]], 1) for weight, bias in zip(weights, biases, strict=True))
+    return Filters(groups, torch.cat([group.flatten() for group in rows]))
 
 
-@step
-def gather_filtered(x: View, b: int, top: int, left: int, filters: View, sizes: View, skip: float, panel: Any) -> None:
-    """A tile of the convolution plus `skip` times `x`, into a panel."""
-    weights, mask = filters.data, inside(x, top, left)
-    for c in range(x.shape[1]):
-        size = int(sizes.data[c])
-        put(panel, c, filtered(x, b, c, top, left, weights, size) + read(x, b, c, top, left, mask) * skip)
-        weights = weights + (size * size + 1)
+def split(groups: Groups, values: Tensor) -> list[Tensor]:
+    """The inverse of `join`: the weights, then the biases."""
+    weights, biases = [], []
+    for size, width in zip(groups.sizes, groups.widths, strict=True):
+        rows, values = values[: width * (size**2 + 1)].view(width, -1), values[width * (size**2 + 1) :]
+        weights.append(rows[:, :-1].reshape(width, 1, size, size))
+        biases.append(rows[:, -1])
+    return [*weights, *biases]
 
 
-@Kernel
-def convolve_depthwise(part: int, parts: int, x: View, filters: View, sizes: View, y: View, scratch: View) -> None:
-    panel = at(scratch, (part,))
-    for tile in share(count_tiles(y), part, parts):
-        b, top, left = locate(y, tile)
-        gather_filtered(x, b, top, left, filters, sizes, 0.0, panel)
-        mask = inside(y, top, left)
-        for c in range(y.shape[1]):
-            write(y, b, c, top, left, mask, get(panel, c, 1, ROWS))
-            fetch(x, b, c, top, left + 2 * LANES)
-            fetch(y, b, c, top, left + LANES)
+def _for_each_group(groups: Groups, make: Callable[[int, int, int, int, bool], Any]) -> Any:
+    """One step that runs, for each group, the step from `make(size, first channel, width, first filter, skip)`."""
 
+    def then(first: Any, second: Any) -> Any:
+        @step
+        def both(*arguments: Any) -> None:
+            first(*arguments)
+            second(*arguments)
 
-@Kernel
-def convolve_depthwise_backward(
-    part: int, parts: int, dy: View, x: View, filters: View, sizes: View, skip: float, dx: View, dfilters: View
-) -> None:
-    """Each window of `dy` meets a flipped weight for `dx`, and the tile of `x` for that weight's gradient."""
-    sums = at(dfilters, (part,))
-    for tile in share(count_tiles(x), part, parts):
-        b, top, left = locate(x, tile)
-        next_b, next_top, next_left = locate(x, tile + 1)
-        mask, first = inside(x, top, left), 0
-        for c in range(x.shape[1]):
-            size = int(sizes.data[c])
-            reach, bias = size // 2, first + size * size
-            fetch(dy, next_b, c, next_top + reach, next_left + reach)
-            fetch(x, next_b, c, next_top, next_left)
-            fetch(dx, next_b, c, next_top, next_left)
-            inputs, centre = transpose(read(x, b, c, top, left, mask)), read(dy, b, c, top, left, mask)
-            total = centre * skip
-            for j in range(size):
-                column = left + j - reach
-                window, columns = first_window(dy, b, c, top - reach - 1, column)
-                partial = full(1, ROWS, 0.0)
-                for i in range(size):
-                    window = slide(window, dy, b, c, top + i - reach, column, columns)
-                    tap = bias - 1 - (i * size + j)
-                    partial = partial + window * filters.data[tap]
-                    put(sums, tap, matmul(window, inputs, get(sums, tap, 1, 1)))
-                total = total + partial
-            put(sums, bias, matmul(centre, full(ROWS, 1, 1.0), get(sums, bias, 1, 1)))
-            write(dx, b, c, top, left, mask, total)
-            first = bias + 1
+        return both
+
+    steps, channels, filters = step(lambda *_: None), 0, 0
+    for size, width in zip(groups.sizes, groups.widths, strict=True):
+        steps = then(steps, make(size, channels, width, filters, groups.skip))
+        channels, filters = channels + width, filters + width * (size**2 + 1)
+    return steps
 
 
 @cache
-def _size_table(sizes: tuple[int, ...], widths: tuple[int, ...]) -> Tensor:
-    table = [size for size, width in zip(sizes, widths, strict=True) for _ in range(width)]
-    return torch.tensor(table, dtype=torch.float32, device="cpu")
+def _column_reader(size: int) -> Any:
+    reach, tall = size // 2, ROWS + size - 1
+
+    @step
+    def read_column(x: View, b: int, c: int, top: int, left: int) -> Any:
+        """The tile at (top, left), with `reach` more rows above and below."""
+        start, lanes = at(x, (b, c, top - reach, left)), lane_numbers() + float32(left)
+        mask = (lanes >= 0.0) & (lanes < float32(x.shape[3]))
+        if reach <= top <= x.shape[2] - ROWS - reach:
+            return load(start, 1, tall, 0, x.steps[2], mask)
+        rows = column_numbers(tall) + float32(top - reach)
+        return load(start, 1, tall, 0, x.steps[2], mask & (rows >= 0.0) & (rows < float32(x.shape[2])))
+
+    return read_column
 
 
-def size_table(sizes: Sequence[int], widths: Sequence[int]) -> Tensor:
-    """The size of each channel, from those of the groups."""
-    return _size_table(tuple(sizes), tuple(widths))
+def _filter_group(size: int, first: int, width: int, offset: int, skip: bool) -> Any:
+    read_column, reach, taps = _column_reader(size), size // 2, size**2
+
+    @step
+    def filter_group(x: View, b: int, top: int, left: int, filters: View, panel: Any) -> None:
+        weights, mask = filters.data + offset, inside(x, top, left)
+        for c in range(first, first + width):
+            for row in range(-reach, ROWS + reach):
+                prefetch(at(x, (b, c, top + row, left + 2 * LANES)))
+            total = full(1, ROWS, weights[taps])
+            if skip:
+                total = total + read(x, b, c, top, left, mask)
+            for j in range(size):
+                column = read_column(x, b, c, top, left + j - reach)
+                total = total + correlate(column, scalars(weights + j, size, size, size))
+            put(panel, c, total)
+            weights = weights + (taps + 1)
+
+    return filter_group
 
 
-def forward(x: Tensor, filters: Tensor, sizes: Tensor) -> Tensor:
+def _filter_group_backward(size: int, first: int, width: int, offset: int, skip: bool) -> Any:
+    read_column, reach, taps = _column_reader(size), size // 2, size**2
+
+    @step
+    def filter_group_backward(
+        dy: View, x: View, b: int, top: int, left: int, filters: View, dx: View, sums: Any
+    ) -> None:
+        """A column of `dy` meets the flipped weights for `dx`, and the tile of `x` for their gradients."""
+        mask, every = inside(x, top, left), full(1, 1, 0.0) < 1.0
+        for c in range(first, first + width):
+            for row in range(-reach, ROWS + reach):
+                prefetch(at(dy, (b, c, top + row, left + 2 * LANES)))
+            fetch(x, b, c, top, left + LANES)
+            fetch(dx, b, c, top, left + LANES)
+            bias = offset + (c - first) * (taps + 1) + taps
+            inputs, centre = transpose(read(x, b, c, top, left, mask)), read(dy, b, c, top, left, mask)
+            total = centre if skip else full(1, ROWS, 0.0)
+            for j in range(size):
+                column, tap = read_column(dy, b, c, top, left + j - reach), bias - 1 - j
+                total = total + correlate(column, scalars(filters.data + tap, size, -size, size))
+                grads = load(sums + tap * LANES, 1, size, 0, -size * LANES, every) + correlate(column, inputs)
+                store(sums + tap * LANES, grads, 0, -size * LANES, every)
+            put(sums, bias, matmul(centre, full(ROWS, 1, 1.0), get(sums, bias, 1, 1)))
+            write(dx, b, c, top, left, mask, total)
+
+    return filter_group_backward
+
+
+@cache
+def gatherer(groups: Groups) -> Any:
+    """The step (x, b, top, left, filters, panel) that puts a tile of the convolution into a panel."""
+    return _for_each_group(groups, _filter_group)
+
+
+@cache
+def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
+    gather_filtered, tile_backward = gatherer(groups), _for_each_group(groups, _filter_group_backward)
+
+    def depthwise(part: int, parts: int, x: View, filters: View, y: View, scratch: View) -> None:
+        panel = at(scratch, (part,))
+        for tile in share(count_tiles(y), part, parts):
+            b, top, left = locate(y, tile)
+            gather_filtered(x, b, top, left, filters, panel)
+            mask = inside(y, top, left)
+            for c in range(y.shape[1]):
+                write(y, b, c, top, left, mask, channel(panel, c))
+                fetch(y, b, c, top, left + LANES)
+
+    def depthwise_backward(part: int, parts: int, dy: View, x: View, filters: View, dx: View, sums: View) -> None:
+        for tile in share(count_tiles(x), part, parts):
+            b, top, left = locate(x, tile)
+            tile_backward(dy, x, b, top, left, filters, dx, at(sums, (part,)))
+
+    return Kernel(depthwise, groups), Kernel(depthwise_backward, groups)
+
+
+def forward(x: Tensor, filters: Filters) -> Tensor:
     y = new_planes(x, x.shape[1])
-    convolve_depthwise(x, filters, sizes, y, per_thread(x.shape[1], ROWS, LANES))
+    kernels(filters.groups)[0](x, filters.values, y, scratch_space(x.shape[1], ROWS, LANES))
     return y
 
 
-def backward(dy: Tensor, x: Tensor, filters: Tensor, sizes: Tensor, skip: float) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and `filters`."""
-    dx, sums = new_planes(x, x.shape[1]), per_thread(len(filters), LANES)
-    convolve_depthwise_backward(dy, x, filters, sizes, skip, dx, sums)
-    return dx, sums.sum((0, 2))
+def backward(dy: Tensor, x: Tensor, filters: Filters) -> tuple[Tensor, list[Tensor]]:
+    """The gradient of `x`, and those of the layers' weights and biases."""
+    dx, sums = new_planes(x, x.shape[1]), thread_sums(len(filters.values), LANES)
+    kernels(filters.groups)[1](dy, x, filters.values, dx, sums)
+    return dx, split(filters.groups, sums.sum((0, 2)))

@@ -1,23 +1,20 @@
-"""The exponential and GELU on blocks, to fp32's precision."""
+"""The exponential and GELU of blocks, to fp32's precision, and LayerNorm of panels."""
 
 from typing import Any
 
 from mat_arch.kernels.numba.launch import step
-from mat_arch.kernels.numba.simd import absolute, at_least, low_bits_as_exponent, where
+from mat_arch.kernels.numba.simd import absolute, fraction, full, put, sqrt, times_power_of_two, where
+from mat_arch.kernels.numba.tiles import ROWS, channel
 
 LOG2_E = 1.4426950408889634
-# Adding this rounds a float to a whole number, and leaves that plus fp32's exponent bias in the lowest bits.
-ROUNDER = 1.5 * 2**23 + 127
 
 
 @step
 def exp2(x: Any) -> Any:
-    """2^x for x < 127, and exactly 0 from −127 down. The polynomial is a minimax fit on [−½, ½], good to 1e-7."""
-    x = at_least(x, -127.0)
-    rounded = x + ROUNDER
-    f = x - (rounded - ROUNDER)
-    power = 1.0 + f * (0.693146978 + f * (0.24022242 + f * (0.0555073376 + f * (0.00967151798 + f * 0.00132647423))))
-    return power * low_bits_as_exponent(rounded)
+    """2^x for x ≤ 0, down to −∞. The polynomial is a minimax fit on [0, 1], good to 1e-7."""
+    f = fraction(x)
+    power = 1.0 + f * (0.693151312 + f * (0.240164446 + f * (0.0557999277 + f * (0.00901700996 + f * 0.00186713968))))
+    return times_power_of_two(power, x)
 
 
 @step
@@ -38,3 +35,31 @@ def gelu(x: Any) -> Any:
 def gelu_and_slope(x: Any) -> tuple[Any, Any]:
     cdf = normal_cdf(x)
     return x * cdf, cdf + x * 0.3989422804014327 * exp2(x * x * (-0.5 * LOG2_E))  # 1 / √2π
+
+
+@step
+def normalize(panel: Any, channels: int, eps: float) -> Any:
+    """LayerNorm without its affine part, in place. Returns 1 / the standard deviation."""
+    mean = variance = full(1, ROWS, 0.0)
+    for c in range(channels):
+        mean = mean + channel(panel, c)
+    mean = mean * (1.0 / channels)
+    for c in range(channels):
+        deviation = channel(panel, c) - mean
+        variance = variance + deviation * deviation
+    scale = 1.0 / sqrt(variance * (1.0 / channels) + eps)
+    for c in range(channels):
+        put(panel, c, (channel(panel, c) - mean) * scale)
+    return scale
+
+
+@step
+def normalize_backward(normalized: Any, scale: Any, channels: int, grads: Any) -> None:
+    """Turn the gradients of `normalize`'s result into those of its input, in place."""
+    mean = along = full(1, ROWS, 0.0)
+    for c in range(channels):
+        mean = mean + channel(grads, c)
+        along = along + channel(grads, c) * channel(normalized, c)
+    mean, along = mean * (1.0 / channels), along * (1.0 / channels)
+    for c in range(channels):
+        put(grads, c, (channel(grads, c) - mean - channel(normalized, c) * along) * scale)

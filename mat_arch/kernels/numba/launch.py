@@ -84,6 +84,8 @@ class Kernel:
             """The message as a tuple, starting with the number of a part that no other thread gets."""
 
             def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+                # Every step is inlined here. Blocks are unrolled already, and more unrolling only spills registers.
+                builder.function.attributes.add("optsize")
                 part = builder.atomic_rmw("add", values[0], context.get_constant(types.int64, 1), "monotonic")
                 whole = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
                 return builder.insert_value(whole, part, 0)

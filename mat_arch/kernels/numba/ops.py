@@ -1,4 +1,4 @@
-"""The kernels as torch operators, so that autograd, DDP and `torch.compile` work. Feature maps are (B, C, H, W)."""
+"""The passes of `blocks.py` as torch operators, so that autograd, DDP and `torch.compile` work with them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,167 +6,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mat_arch.kernels.numba import activation, dense, depthwise, regional
-from mat_arch.kernels.numba.memory import as_planes, new_planes, plane_strides
+from mat_arch.kernels.numba import blocks
+from mat_arch.kernels.numba.blocks import Settings
+from mat_arch.kernels.numba.memory import as_planes, plane_strides
 
 LIBRARY = torch.library.Library("mat_arch_numba", "DEF")
-
-
-def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Register a function under its name. `fake` gives the layout of its results."""
-
-    def register(function: Callable[..., Any]) -> Any:
-        name = function.__name__
-        LIBRARY.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
-        LIBRARY.impl(name, function, "CPU")
-        torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-        return getattr(torch.ops.mat_arch_numba, name).default
-
-    return register
-
-
-def _gradient(operator: Any, saved: Callable[..., list[Tensor | None]]) -> Callable[[Callable[..., Any]], None]:
-    """Register a backward pass. It finds the tensors that `saved` picks and the other inputs in its context."""
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*saved(*inputs))
-        ctx.inputs = [value is not None if value is None or isinstance(value, Tensor) else value for value in inputs]
-
-    return lambda backward: torch.library.register_autograd(operator, backward, setup_context=remember, lib=LIBRARY)
+SETTINGS = "int[] dilations, float scale, float eps, bool bf16, bool keep"
 
 
 def _planes(like: Tensor, channels: int) -> Tensor:
     batch, _, height, width = like.shape
-    return like.new_empty_strided(
-        (batch, channels, height, width), plane_strides(channels, height, width), dtype=torch.float32
+    return like.new_empty_strided((batch, channels, height, width), plane_strides(channels, height, width))
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, run, "CPU")
+    torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.mat_arch_numba, name).default
+
+
+def _operator(
+    forward: Callable[..., list[Tensor]], backward: Callable[..., list[Tensor]], channels: Callable[..., list[int]]
+) -> Any:
+    """`channels(x, parameters)` counts those of the result and of each kept feature map. All tensors are fp32."""
+
+    def run(x: Tensor, parameters: list[Tensor], residual: Tensor | None, *settings: Any) -> list[Tensor]:
+        extra = [] if residual is None else [as_planes(residual)]
+        return forward(as_planes(x), parameters, Settings(*settings), *extra)
+
+    def fake(x: Tensor, parameters: list[Tensor], residual: Tensor | None, *settings: Any) -> list[Tensor]:
+        return [_planes(x, count) for count in channels(x, parameters)[: None if Settings(*settings).keep else 1]]
+
+    def run_backward(
+        dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], *settings: Any
+    ) -> list[Tensor]:
+        dx, *grads = backward(as_planes(dy), as_planes(x), parameters, list(map(as_planes, kept)), Settings(*settings))
+        return [
+            dx,
+            *(
+                like.new_empty(like.shape).copy_(grad.reshape(like.shape))
+                for grad, like in zip(grads, parameters, strict=True)
+            ),
+        ]
+
+    def fake_backward(dy: Tensor, x: Tensor, parameters: list[Tensor], *_: Any) -> list[Tensor]:
+        return [_planes(x, x.shape[1]), *(like.new_empty(like.shape) for like in parameters)]
+
+    arguments = "Tensor x, Tensor[] parameters"
+    operator = _define(f"{forward.__name__}({arguments}, Tensor? residual, {SETTINGS}) -> Tensor[]", run, fake)
+    gradient = _define(
+        f"{backward.__name__}(Tensor dy, {arguments}, Tensor[] kept, {SETTINGS}) -> Tensor[]",
+        run_backward,
+        fake_backward,
     )
 
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        x, parameters, residual, *ctx.settings = inputs
+        ctx.count, ctx.has_residual = len(parameters), residual is not None
+        ctx.save_for_backward(x, *parameters, *output[1:])
+        ctx.set_materialize_grads(False)
 
-def _like(x: Tensor) -> Tensor:
-    return _planes(x, x.shape[1])
+    def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        x, *saved = ctx.saved_tensors
+        dx, *dparameters = gradient(grads[0], x, saved[: ctx.count], saved[ctx.count :], *ctx.settings)
+        return dx, dparameters, grads[0] if ctx.has_residual else None, *[None] * len(ctx.settings)
 
-
-def _dense(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@_operator(lambda x, weight, *_: _planes(x, weight.shape[1]))
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    residual: Tensor | None,
-    filters: Tensor,
-    sizes: list[int],
-    widths: list[int],
-    form: int,
-    eps: float,
-    bf16: bool,
-) -> Tensor:
-    """See `dense.forward`."""
-    residual = None if residual is None else as_planes(residual)
-    return dense.forward(
-        as_planes(x), weight, bias, residual, filters, depthwise.size_table(sizes, widths), form, eps, bf16
-    )
+    torch.library.register_autograd(operator, differentiate, setup_context=remember, lib=LIBRARY)
+    return operator
 
 
-@_operator(
-    lambda dy, x, weight, filters, *_: (_like(x), _dense(weight), weight.new_empty(weight.shape[1]), _dense(filters))
+conv = _operator(blocks.conv, blocks.conv_backward, lambda x, p: [len(p[0])])
+attention = _operator(blocks.attention, blocks.attention_backward, lambda x, p: [x.shape[1] // 3])
+attention_block = _operator(
+    blocks.attention_block, blocks.attention_block_backward, lambda x, p: [x.shape[1], len(p[2]), x.shape[1]]
 )
-def conv_backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    filters: Tensor,
-    sizes: list[int],
-    widths: list[int],
-    form: int,
-    eps: float,
-    bf16: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return dense.backward(
-        as_planes(dy), as_planes(x), weight, filters, depthwise.size_table(sizes, widths), form, eps, bf16
-    )
-
-
-@_gradient(conv, lambda x, weight, bias, residual, filters, *_: [x, weight, filters])
-def _(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    dx, dweight, dbias, dfilters = conv_backward(dy, *ctx.saved_tensors, *ctx.inputs[5:])
-    return dx, dweight, dbias, dy if ctx.inputs[3] else None, dfilters, *[None] * 5
-
-
-@_operator(lambda x, *_: _like(x))
-def filter_channels(x: Tensor, filters: Tensor, size: int) -> Tensor:
-    return depthwise.forward(as_planes(x), filters, depthwise.size_table([size], [x.shape[1]]))
-
-
-@_operator(lambda dy, x, filters, size: (_like(x), _dense(filters)))
-def filter_channels_backward(dy: Tensor, x: Tensor, filters: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    return depthwise.backward(as_planes(dy), as_planes(x), filters, depthwise.size_table([size], [x.shape[1]]), 0.0)
-
-
-@_gradient(filter_channels, lambda x, filters, size: [x, filters])
-def _(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return *filter_channels_backward(dy, *ctx.saved_tensors, ctx.inputs[2]), None
-
-
-@_operator(lambda x: (_like(x), x.new_empty(x.shape[:2])))
-def gelu_and_means(x: Tensor) -> tuple[Tensor, Tensor]:
-    return activation.forward(as_planes(x))
-
-
-@_operator(lambda dy, dmeans, x: _like(x))
-def gelu_and_means_backward(dy: Tensor, dmeans: Tensor, x: Tensor) -> Tensor:
-    return activation.backward(as_planes(dy), dmeans, as_planes(x))
-
-
-@_gradient(gelu_and_means, lambda x: [x])
-def _(ctx: Any, dy: Tensor, dmeans: Tensor) -> Tensor:
-    return gelu_and_means_backward(dy, dmeans, *ctx.saved_tensors)
-
-
-@_operator(lambda qkv, *_: _planes(qkv, qkv.shape[1] // 3))
-def attend(qkv: Tensor, biases: list[Tensor], dilations: list[int], scale: float) -> Tensor:
-    out = new_planes(qkv, qkv.shape[1] // 3)
-    ranges = zip(as_planes(qkv).chunk(len(biases), 1), biases, dilations, out.chunk(len(biases), 1), strict=True)
-    for inputs, bias, dilation, outputs in ranges:
-        regional.forward(inputs, bias, dilation, scale, outputs)
-    return out
-
-
-@_operator(lambda dy, qkv, biases, *_: (_like(qkv), [_dense(bias) for bias in biases]))
-def attend_backward(
-    dy: Tensor, qkv: Tensor, biases: list[Tensor], dilations: list[int], scale: float
-) -> tuple[Tensor, list[Tensor]]:
-    dqkv = new_planes(qkv, qkv.shape[1])
-    dys, qkvs, dqkvs = (as_planes(tensor).chunk(len(biases), 1) for tensor in (dy, qkv, dqkv))
-    return dqkv, [
-        regional.backward(dys[i], qkvs[i], bias, dilations[i], scale, dqkvs[i]) for i, bias in enumerate(biases)
-    ]
-
-
-@_gradient(attend, lambda qkv, biases, *_: [qkv, *biases])
-def _(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    qkv, *biases = ctx.saved_tensors
-    return *attend_backward(dy, qkv, biases, *ctx.inputs[2:]), None, None
-
-
-@_operator(lambda x, *_: _like(x))
-def project_and_attend(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-    bf16: bool,
-    biases: list[Tensor],
-    dilations: list[int],
-    scale: float,
-) -> Tensor:
-    """LayerNorm, qkv and attention with no backward pass: one range at a time, in a third of the memory."""
-    x, out, nothing = as_planes(x), new_planes(x, x.shape[1]), x.new_empty(0)
-    weights, offsets, outputs = weight.chunk(len(biases), 1), bias.chunk(len(biases)), out.chunk(len(biases), 1)
-    for i, table in enumerate(biases):
-        qkv = dense.forward(x, weights[i], offsets[i], None, nothing, nothing, dense.NORM, eps, bf16)
-        regional.forward(qkv, table, dilations[i], scale, outputs[i])
-        del qkv
-    return out
+star_block = _operator(blocks.star_block, blocks.star_block_backward, lambda x, p: [x.shape[1], len(p[2])])
+local_block = _operator(blocks.local_block, blocks.local_block_backward, lambda x, p: [x.shape[1], *[len(p[0])] * 3])

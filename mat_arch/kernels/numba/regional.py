@@ -11,13 +11,14 @@ from math import inf
 from typing import Any, NamedTuple
 
 import torch
+from numba import float32
 from torch import Tensor
 from torch.nn import functional as F
 
 from mat_arch.archs.mat_arch import window_starts
 from mat_arch.kernels.numba.functions import LOG2_E, exp2
 from mat_arch.kernels.numba.launch import Kernel, View, share, step
-from mat_arch.kernels.numba.memory import per_thread
+from mat_arch.kernels.numba.memory import scratch_space, thread_sums
 from mat_arch.kernels.numba.simd import (
     LANES,
     at,
@@ -38,6 +39,7 @@ from mat_arch.kernels.numba.simd import (
 from mat_arch.kernels.numba.tiles import ceil_div
 
 QUERIES = 2  # rows that share each load of a key; more would mostly add masked logits
+BAND = 40  # rows of a sub-grid in a task: its keys are still in the L2 cache for the next strip of columns
 MAX_CHUNK = 13  # channels of a head held in registers at once, for each of QUERIES
 
 
@@ -49,32 +51,59 @@ class Tile(NamedTuple):
     dilation: int
     size: int
     mask: Any  # QUERIES × 1: the queries that exist
-    key_y: int  # the union of the rows' windows
+    key_y: int  # the union of the rows' windows: its top in pixels, and in dilations from y
+    key_row: int
     key_rows: int
     lag: int  # key rows before the second query's window
     first_shift: int  # the union of the lanes' windows, in dilations from each lane
     shifts: int
-    own_first: Any  # 1 × 1: the first shift of each lane's window
+    fresh: bool  # whether it is the first of a strip of tiles
+    edges: Any  # for each shift, 0 in the lanes whose window holds it and −∞ in the others
 
 
 @step
-def tile_at(q: View, b: int, head: int, y: int, x: int, size: int, dilation: int, rows: View, columns: View) -> Tile:
+def tile_at(
+    q: View,
+    b: int,
+    head: int,
+    y: int,
+    x: int,
+    size: int,
+    dilation: int,
+    rows: View,
+    columns: View,
+    edges: Any,
+    fresh: bool,
+) -> Tile:
     """`rows` and `columns` hold each window's start, in dilations from its query."""
-    in_row = lane_numbers() < float(q.shape[3] - x)
-    mask = in_row & (transpose(column_numbers(QUERIES)) * float(dilation) < float(q.shape[2] - y))
+    in_row = lane_numbers() < float32(q.shape[3] - x)
+    mask = in_row & (transpose(column_numbers(QUERIES)) * float32(dilation) < float32(q.shape[2] - y))
     lag = int(rows.data[y + dilation] + 1 - rows.data[y]) if y + dilation < q.shape[2] else 0
     # Starts fall along an axis, from 0 to 1 − size.
-    lowest, highest = int(columns.data[min(x + LANES, q.shape[3]) - 1]), int(columns.data[x])
-    own_first = where(in_row, load(columns.data + x, 1, 1, 0, 0, in_row), inf)
+    first, last = int(columns.data[min(x + LANES, q.shape[3]) - 1]), int(columns.data[x]) + size - 1
+    if fresh:  # else the tile above has left them
+        starts = load(columns.data + x, 1, 1, 0, 0, in_row)
+        for shift in range(first, last + 1):
+            place = float32(shift) - starts
+            put(edges, shift - first, where(in_row & (place >= 0.0) & (place < float32(size)), 0.0, -inf))
     key_y = y + int(rows.data[y]) * dilation
-    return Tile(b, head, y, x, dilation, size, mask, key_y, size + lag, lag, lowest, highest - lowest + size, own_first)
-
-
-@step
-def sees(t: Tile, shift: int) -> Any:
-    """The lanes whose window holds column shift number `shift` of the tile."""
-    place = float(t.first_shift + shift) - t.own_first
-    return (place >= 0.0) & (place < float(t.size))
+    return Tile(
+        b,
+        head,
+        y,
+        x,
+        dilation,
+        size,
+        mask,
+        key_y,
+        int(rows.data[y]),
+        size + lag,
+        lag,
+        first,
+        last + 1 - first,
+        fresh,
+        edges,
+    )
 
 
 @step
@@ -90,55 +119,49 @@ def bias_index(t: Tile, row: int) -> tuple[int, int]:
     A query that does not see the row gets the table's extra row of −∞.
     """
     span = 2 * t.size - 1
-    offset = (t.key_y - t.y) // t.dilation + row + t.size - 1
+    offset = t.key_row + row + t.size - 1
     first = offset if row < t.size else span
     second = offset - 1 if row >= t.lag and offset > 0 else span
     return first * span + t.first_shift + t.size - 1, (second - first) * span
 
 
 @step
-def add_bias(t: Tile, table: Any, logits: Any) -> Any:
-    """Add the bias, and −∞ outside each query's window. Returns each query's largest logit."""
-    largest = full(QUERIES, 1, -inf)
-    for row in range(t.key_rows):
-        first, second = bias_index(t, row)
-        in_row = full(QUERIES, 1, -inf)
-        for shift in range(t.shifts):
-            i = shift * t.key_rows + row
-            logit = where(
-                sees(t, shift),
-                get(logits, i, QUERIES, 1) + scalars(table + (first + shift), QUERIES, second, QUERIES),
-                -inf,
-            )
-            put(logits, i, logit)
-            in_row = at_least(in_row, logit)
-        largest = at_least(largest, in_row)
-    return largest
+def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
+    """Turn logits into weights, and return each query's sum. Four keys at a time hide the polynomial's latency."""
+    count, totals = t.shifts * t.key_rows, full(4, QUERIES, 0.0)
+    put(logits + count * QUERIES * LANES, 0, full(3, QUERIES, -inf))
+    for i in range(ceil_div(count, 4)):
+        weights = exp2(get(logits, i, 4, QUERIES) - transpose(largest))
+        put(logits, i, weights)
+        totals = totals + weights
+    return matmul(transpose(totals), full(4, 1, 1.0), full(QUERIES, 1, 0.0))
 
 
 @step
-def fetch_rows(image: View, t: Tile, dim: int, y: int, left: int, right: int) -> None:
-    """Prefetch a head's channels for `QUERIES` rows of the sub-grid."""
-    for row in range(QUERIES):
+def fetch_rows(image: View, t: Tile, dim: int, y: int, rows: int, x: int) -> None:
+    """Prefetch a head's channels at column `x` of some rows of the sub-grid."""
+    for row in range(rows):
         for c in range(t.head * dim, (t.head + 1) * dim):
-            for x in range(left, right, 16):
-                prefetch(at(image, (t.b, c, y + row * t.dilation, x)))
+            prefetch(at(image, (t.b, c, y + row * t.dilation, x)))
 
 
 @step
 def fetch_next_queries(q: View, t: Tile, dim: int) -> None:
-    fetch_rows(q, t, dim, t.y + QUERIES * t.dilation, t.x, t.x + 1)
+    fetch_rows(q, t, dim, t.y, QUERIES, t.x + LANES)
 
 
 @step
 def fetch_next_keys(k: View, t: Tile, dim: int) -> None:
-    left = t.x + t.first_shift * t.dilation
-    fetch_rows(k, t, dim, t.key_y + t.key_rows * t.dilation, left & -16, left + (t.shifts - 1) * t.dilation + LANES)
+    """The keys that the strip to the right adds, in the rows that this tile adds."""
+    old = 0 if t.fresh else t.key_rows - QUERIES
+    right = t.x + (t.first_shift + t.shifts - 1) * t.dilation + 2 * LANES - 1
+    fetch_rows(k, t, dim, t.key_y + old * t.dilation, t.key_rows - old, right)
 
 
 @cache
-def kernels(chunk: int) -> tuple[Kernel, Kernel]:
-    """The kernels for heads that are a whole number of `chunk` channels."""
+def kernels(dim: int) -> tuple[Kernel, Kernel]:
+    """The kernels for heads of `dim` channels."""
+    chunk = max(n for n in range(1, MAX_CHUNK + 1) if dim % n == 0)
 
     @step
     def read(q: View, t: Tile, c: int) -> Any:
@@ -149,39 +172,50 @@ def kernels(chunk: int) -> tuple[Kernel, Kernel]:
         store(at(q, (t.b, c, t.y, t.x)), block, t.dilation * q.steps[2], q.steps[1], t.mask)
 
     @step
-    def dots(q: View, scale: float, k: View, t: Tile, dim: int, products: Any) -> None:
-        """products[key] = scale q · k[key]"""
-        for c in range(t.head * dim, (t.head + 1) * dim, chunk):
-            queries = read(q, t, c) * scale
+    def dots(q: View, scale: float, k: View, t: Tile, table: Any, biased: bool, products: Any) -> Any:
+        """products[key] = scale q · k[key], plus the bias and −∞ outside the window if `biased`. Returns the largest."""
+        largest = full(QUERIES, 1, -inf)
+        for c in range(0, dim, chunk):
+            queries, i = read(q, t, t.head * dim + c) * scale, 0
             for shift in range(t.shifts):
-                keys, mask = keys_at(k, t, c, shift), sees(t, shift)
-                for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-                    start = get(products, i, QUERIES, 1) if c > t.head * dim else full(QUERIES, 1, 0.0)
-                    put(products, i, matmul(queries, load(keys, chunk, 1, k.steps[1], 0, mask), start))
-                    keys = keys + t.dilation * k.steps[2]
+                keys, edge = keys_at(k, t, t.head * dim + c, shift), get(t.edges, shift, 1, 1)
+                for row in range(t.key_rows):
+                    first, second = bias_index(t, row)
+                    total = get(products, i, QUERIES, 1) if c else full(QUERIES, 1, 0.0)
+                    if biased and not c:
+                        total = edge + scalars(table + (first + shift), QUERIES, second, QUERIES)
+                    total = matmul(queries, load(keys, chunk, 1, k.steps[1], 0, edge >= 0.0), total)
+                    put(products, i, total)
+                    if c + chunk == dim:
+                        largest = at_least(largest, total)
+                    keys, i = keys + t.dilation * k.steps[2], i + 1
+        return largest
 
     @step
-    def mix(weights: Any, v: View, scale: Any, t: Tile, dim: int, out: View) -> None:
+    def mix(weights: Any, v: View, scale: Any, t: Tile, out: View) -> None:
         """out = scale Σ weights[key] v[key]"""
-        for c in range(t.head * dim, (t.head + 1) * dim, chunk):
-            total = full(QUERIES, chunk, 0.0)
+        for c in range(0, dim, chunk):
+            total, i = full(QUERIES, chunk, 0.0), 0
             for shift in range(t.shifts):
-                values, mask = keys_at(v, t, c, shift), sees(t, shift)
-                for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-                    total = matmul(get(weights, i, QUERIES, 1), load(values, 1, chunk, 0, v.steps[1], mask), total)
-                    values = values + t.dilation * v.steps[2]
-            write(out, t, c, total * scale)
+                values, mask = keys_at(v, t, t.head * dim + c, shift), get(t.edges, shift, 1, 1) >= 0.0
+                for row in range(t.key_rows):
+                    weight = get(weights, i, QUERIES, 1)
+                    total = matmul(weight, load(values, 1, chunk, 0, v.steps[1], mask), total)
+                    values, i = values + t.dilation * v.steps[2], i + 1
+            write(out, t, t.head * dim + c, total * scale)
 
     @step
-    def spread(weights: Any, q: View, scale: float, t: Tile, dim: int, dk: View) -> None:
+    def spread(weights: Any, q: View, scale: Any, t: Tile, dk: View) -> None:
         """dk[key] += scale Σ weights[key] q, summed over the tile's rows"""
         for c in range(t.head * dim, (t.head + 1) * dim, chunk):
             queries = read(q, t, c) * scale
             for shift in range(t.shifts):
-                keys, mask = keys_at(dk, t, c, shift), sees(t, shift)
-                for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-                    total = matmul(get(weights, i, 1, QUERIES), queries, load(keys, 1, chunk, 0, dk.steps[1], mask))
-                    store(keys, total, 0, dk.steps[1], mask)
+                keys, mask = keys_at(dk, t, c, shift), get(t.edges, shift, 1, 1) >= 0.0
+                for row in range(t.key_rows):
+                    weight = get(weights, shift * t.key_rows + row, 1, QUERIES)
+                    store(
+                        keys, matmul(weight, queries, load(keys, 1, chunk, 0, dk.steps[1], mask)), 0, dk.steps[1], mask
+                    )
                     keys = keys + t.dilation * dk.steps[2]
 
     def attend(
@@ -198,28 +232,23 @@ def kernels(chunk: int) -> tuple[Kernel, Kernel]:
         out: View,
         scratch: View,
     ) -> None:
-        batch, channels, height, width = q.shape
-        heads, size = table.shape[0], table.shape[1] // 2
-        dim, strips, logits = channels // heads, ceil_div(width, LANES), at(scratch, (part,))
-        for task in share(batch * heads * dilation * strips, part, parts):
-            b, head, top = (
-                task // (strips * dilation * heads),
-                task // (strips * dilation) % heads,
-                task // strips % dilation,
-            )
-            for y in range(top, height, QUERIES * dilation):
-                t = tile_at(q, b, head, y, task % strips * LANES, size, dilation, rows, columns)
+        batch, _, height, width = q.shape
+        heads, size, strips = table.shape[0], table.shape[1] // 2, ceil_div(width, LANES)
+        edges, logits = at(scratch, (part, 0)), at(scratch, (part, 1))
+        bands = ceil_div(height, BAND * dilation)
+        band = ceil_div(height, bands * QUERIES * dilation) * QUERIES * dilation
+        for task in share(batch * heads * dilation * bands * strips, part, parts):
+            rest, x = task // strips, task % strips * LANES
+            rest, top = rest // (bands * dilation), rest // dilation % bands * band + rest % dilation
+            b, head = rest // heads, rest % heads
+            for y in range(top, min(top + band, height), QUERIES * dilation):
+                t = tile_at(q, b, head, y, x, size, dilation, rows, columns, edges, y == top)
                 fetch_next_queries(q, t, dim)
-                fetch_next_keys(k, t, dim)
-                dots(q, scale * LOG2_E, k, t, dim, logits)
-                fetch_next_queries(out, t, dim)
                 fetch_next_keys(v, t, dim)
-                largest, total = add_bias(t, at(table, (head,)), logits), full(QUERIES, 1, 0.0)
-                for i in range(t.shifts * t.key_rows):
-                    weight = exp2(get(logits, i, QUERIES, 1) - largest)
-                    put(logits, i, weight)
-                    total = total + weight
-                mix(logits, v, 1.0 / total, t, dim, out)
+                largest = dots(q, scale * LOG2_E, k, t, at(table, (head,)), True, logits)
+                fetch_next_queries(out, t, dim)
+                fetch_next_keys(k, t, dim)
+                mix(logits, v, 1.0 / exponentiate(t, logits, largest), t, out)
 
     def attend_backward(
         part: int,
@@ -240,55 +269,59 @@ def kernels(chunk: int) -> tuple[Kernel, Kernel]:
         scratch: View,
     ) -> None:
         """A task is whole rows of a head, so no other thread adds to the same `dk` or `dv`."""
-        batch, channels, height, width = q.shape
+        batch, _, height, width = q.shape
         heads, size = table.shape[0], table.shape[1] // 2
-        dim, weights, grads = channels // heads, at(scratch, (part, 0)), at(scratch, (part, 1))
+        edges, weights, grads = at(scratch, (part, 0)), at(scratch, (part, 1)), at(scratch, (part, 2))
         for task in share(batch * heads * dilation, part, parts):
             b, head, top = task // (dilation * heads), task // dilation % heads, task % dilation
+            biases = at(table, (head,))
             for y in range(top, height, dilation):
                 for c in range(head * dim, (head + 1) * dim):
                     for x in range(ceil_div(width, LANES)):
                         put(at(dk, (b, c, y)), x, full(1, 1, 0.0))
                         put(at(dv, (b, c, y)), x, full(1, 1, 0.0))
+                        if y <= top + size * dilation:
+                            prefetch(at(k, (b, c, y, x * LANES)))
+                            prefetch(at(v, (b, c, y, x * LANES)))
             for x in range(0, width, LANES):
                 for y in range(top, height, QUERIES * dilation):
-                    t = tile_at(q, b, head, y, x, size, dilation, rows, columns)
-                    fetch_next_queries(q, t, dim)
-                    fetch_next_keys(k, t, dim)
-                    dots(q, scale * LOG2_E, k, t, dim, weights)
+                    t = tile_at(q, b, head, y, x, size, dilation, rows, columns, edges, y == top)
                     fetch_next_queries(dout, t, dim)
+                    fetch_next_keys(k, t, dim)
+                    dots(dout, 1.0, v, t, biases, False, grads)
+                    fetch_next_queries(q, t, dim)
                     fetch_next_keys(v, t, dim)
-                    dots(dout, 1.0, v, t, dim, grads)
+                    largest = dots(q, scale * LOG2_E, k, t, biases, True, weights)
                     fetch_next_queries(dq, t, dim)
-                    softmax_backward(t, at(table, (head,)), weights, grads, at(dtable, (part, head)))
-                    mix(grads, k, scale, t, dim, dq)
-                    spread(grads, q, scale, t, dim, dk)
-                    spread(weights, dout, 1.0, t, dim, dv)
+                    norm = softmax_backward(t, weights, largest, grads, at(dtable, (part, head)))
+                    mix(grads, k, scale, t, dq)
+                    spread(grads, q, scale, t, dk)
+                    spread(weights, dout, norm, t, dv)
 
-    return Kernel(attend, chunk), Kernel(attend_backward, chunk)
+    return Kernel(attend, dim), Kernel(attend_backward, dim)
 
 
 @step
-def softmax_backward(t: Tile, table: Any, logits: Any, grads: Any, dtable: Any) -> None:
-    """Turn `logits` into probabilities, and `grads` from the probabilities' gradients into the logits'."""
-    largest, total, mean = add_bias(t, table, logits), full(QUERIES, 1, 0.0), full(QUERIES, 1, 0.0)
-    largest = where(t.mask, largest, inf)  # queries that do not exist weigh nothing
-    for i in range(t.shifts * t.key_rows):
-        weight = exp2(get(logits, i, QUERIES, 1) - largest)
-        put(logits, i, weight)
-        total, mean = total + weight, mean + weight * get(grads, i, QUERIES, 1)
-    share = where(t.mask, 1.0 / total, 0.0)
-    mean = mean * share
+def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any) -> Any:
+    """Turn `logits` into weights, and `grads` from the probabilities' gradients into the logits'.
+
+    Returns the factor that makes probabilities of the weights.
+    """
+    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries that do not exist weigh nothing
+    norm, mean, every = where(t.mask, 1.0 / total, 0.0), full(QUERIES, 1, 0.0), full(1, 1, 0.0) < 1.0
+    for shift in range(t.shifts):
+        partial = full(QUERIES, 1, 0.0)
+        for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
+            partial = partial + get(logits, i, QUERIES, 1) * get(grads, i, QUERIES, 1)
+        mean = mean + partial * norm
     for row in range(t.key_rows):
         first, second = bias_index(t, row)
         for shift in range(t.shifts):
-            i = shift * t.key_rows + row
-            weight = get(logits, i, QUERIES, 1) * share
-            grad = weight * (get(grads, i, QUERIES, 1) - mean)
-            put(logits, i, weight)
+            i, sums = shift * t.key_rows + row, dtable + (first + shift) * LANES
+            grad = get(logits, i, QUERIES, 1) * norm * (get(grads, i, QUERIES, 1) - mean)
             put(grads, i, grad)
-            sums, every = dtable + (first + shift) * LANES, full(1, 1, 0.0) < 1.0
             store(sums, load(sums, QUERIES, 1, second * LANES, 0, every) + grad, second * LANES, 0, every)
+    return norm
 
 
 @lru_cache(64)
@@ -300,22 +333,23 @@ def start_table(length: int, size: int, dilation: int) -> Tensor:
 
 def _prepare(qkv: Tensor, bias: Tensor, dilation: int, scale: float) -> tuple[tuple[Kernel, Kernel], tuple[Any, ...]]:
     dim, size = qkv.shape[1] // (3 * len(bias)), (bias.shape[1] + 1) // 2
-    chunk = max(n for n in range(1, MAX_CHUNK + 1) if dim % n == 0)
+    if min(qkv.shape[2:]) < size * dilation or qkv.shape[1] % (3 * len(bias)):
+        raise ValueError(f"{len(bias)} heads with range {size} and dilation {dilation} do not fit {tuple(qkv.shape)}")
     table = F.pad(bias * LOG2_E, (0, 0, 0, 1), value=-inf).contiguous()
     starts = (start_table(length, size, dilation) for length in qkv.shape[2:])
-    return kernels(chunk), (*qkv.chunk(3, dim=1), table, *starts, dilation, scale)
+    return kernels(dim), (*qkv.chunk(3, dim=1), table, *starts, dilation, scale)
 
 
 def forward(qkv: Tensor, bias: Tensor, dilation: int, scale: float, out: Tensor) -> None:
     """`qkv` (B, 3 heads head_dim, H, W) and `bias` (heads, 2 size − 1, 2 size − 1) into `out`."""
     (kernel, _), arguments = _prepare(qkv, bias, dilation, scale)
-    kernel(*arguments, out, per_thread(bias.shape[1] ** 2 + 1, QUERIES, LANES))
+    kernel(*arguments, out, scratch_space(2, bias.shape[1] ** 2 + 4, QUERIES, LANES))
 
 
 def backward(dout: Tensor, qkv: Tensor, bias: Tensor, dilation: int, scale: float, dqkv: Tensor) -> Tensor:
     """Writes `dqkv`, which comes from `new_planes`, and returns the gradient of `bias`."""
     (_, kernel), arguments = _prepare(qkv, bias, dilation, scale)
     heads, span, _ = bias.shape
-    sums = per_thread(heads, span + 1, span, LANES)
-    kernel(*arguments, dout, *dqkv.chunk(3, dim=1), sums, per_thread(2, span**2 + 1, QUERIES, LANES))
+    sums = thread_sums(heads, span + 1, span, LANES)
+    kernel(*arguments, dout, *dqkv.chunk(3, dim=1), sums, scratch_space(3, span**2 + 4, QUERIES, LANES))
     return sums[:, :, :span].sum((0, 4))

@@ -6,7 +6,7 @@ neighbouring pixels of a row. Arithmetic broadcasts as NumPy's does. Steps and o
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -18,9 +18,10 @@ FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 LANES = 16 if "+avx512f" in FEATURES else 8
 HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
-FLOAT, INT, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(1)
+FLOAT, INT, BYTE, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(8), ir.IntType(1)
 FLOATS, INTS, BITS = (ir.VectorType(element, LANES) for element in (FLOAT, INT, BIT))
 FUSABLE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
+EVERY_LANE = (ir.IntType(16)(-1), INT(4))  # how an AVX-512 intrinsic is told: no mask, usual rounding
 
 Grid = list[list[ir.Value]]
 
@@ -80,6 +81,26 @@ class Emitter:
 
         return [walk(row, column_step, shape.columns) for row in walk(pointer, row_step, shape.rows)]
 
+    def strided(self, pointer: ir.Value, shape: Block, row_step: ir.Value, column_step: ir.Value) -> Grid:
+        """`addresses` for steps that are not constants, in few registers.
+
+        x86 reaches base + step × (1, 2 or 4) for free, so a new base starts every five elements. Empty assembly hides
+        the bases from the loop optimiser, which would give each address a register or chain them one after another.
+        """
+        b = self.builder
+
+        def opaque(value: ir.Value) -> ir.Value:
+            return b.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+        def walk(base: ir.Value, step: ir.Value, count: int) -> list[ir.Value]:
+            if count == 1:
+                return [base]
+            base, stride = opaque(base), opaque(b.mul(step, step.type(4)))
+            run = [b.gep(base, [b.mul(stride, step.type(i))], source_etype=BYTE) for i in range(min(count, 6))]
+            return run[:5] + (walk(run[5], step, count - 5) if count > 5 else [])
+
+        return [walk(row, column_step, shape.columns) for row in walk(pointer, row_step, shape.rows)]
+
     def vector_at(self, pointer: ir.Value) -> ir.Value:
         return self.builder.bitcast(pointer, FLOATS.as_pointer())
 
@@ -92,6 +113,7 @@ def _each(function: Callable[..., ir.Value], *grids: Grid) -> Grid:
 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        builder.function.attributes.add("optsize")  # blocks are unrolled already, and more of it spills registers
         e = Emitter(context, builder)
         result = emit(e, *map(e.unpack, arguments, signature.args))
         if isinstance(signature.return_type, Block):
@@ -175,7 +197,7 @@ def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_st
         def one(address: ir.Value, bits: ir.Value) -> ir.Value:
             return e.call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, e.vector_at(address), INT(4), bits, FLOATS(None))
 
-        return _each(one, e.addresses(start, shape, down, across), masks)
+        return _each(one, e.strided(start, shape, down, across), masks)
 
     return _returning(shape, (pointer, rows, columns, row_step, column_step, mask), emit)
 
@@ -190,7 +212,7 @@ def store(_: Any, pointer: Any, block: Any, row_step: Any, column_step: Any, mas
                 f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), vector, e.vector_at(address), INT(4), bits
             )
 
-        _each(one, e.addresses(start, block, down, across), grid, masks)
+        _each(one, e.strided(start, block, down, across), grid, masks)
 
     return _returning(types.void, (pointer, block, row_step, column_step, mask), emit)
 
@@ -239,7 +261,7 @@ def prefetch(_: Any, pointer: Any) -> Any:
     """Start bringing a cache line in. Any address is safe."""
 
     def emit(e: Emitter, address: ir.Value) -> None:
-        e.call("llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
+        e.call("llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))  # to read, into L1, data
 
     return _returning(types.void, (pointer,), emit)
 
@@ -288,9 +310,17 @@ def transpose_lanes(_: Any, block: Any) -> Any:
 
 
 @operation
-def shift_in(_: Any, row: Any, vector: Any) -> Any:
-    """A row without its first element, and with `vector` after its last."""
-    return _returning(row, (row, vector), lambda e, old, new: [old[0][1:] + new[0]])
+def correlate(_: Any, row: Any, taps: Any) -> Any:
+    """Each run of a row's elements times a column of taps, summed."""
+    count = row.columns - taps.rows + 1
+
+    def emit(e: Emitter, values: Grid, weights: Grid) -> Grid:
+        total = _each(e.builder.fmul, [values[0][:count]], weights[:1])
+        for i in range(1, taps.rows):
+            total = _each(e.fma, [values[0][i : i + count]], [weights[i]], total)
+        return total
+
+    return _returning(Block(1, count), (row, taps), emit)
 
 
 # Arithmetic
@@ -350,7 +380,32 @@ def _unary(emit: Callable[[Emitter, ir.Value], ir.Value]) -> Any:
 
 absolute = _unary(lambda e, x: e.call(f"llvm.fabs.v{LANES}f32", FLOATS, x))
 sqrt = _unary(lambda e, x: e.call(f"llvm.sqrt.v{LANES}f32", FLOATS, x))
-# The float whose exponent field is the lowest bits of x.
-low_bits_as_exponent = _unary(
-    lambda e, x: e.builder.bitcast(e.builder.shl(e.builder.bitcast(x, INTS), INTS([23] * LANES)), FLOATS)
-)
+
+
+def _floor(e: Emitter, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`x` raised to at least −127, whose exponent field means 0, and the floor of that."""
+    least = FLOATS([-127.0] * LANES)
+    x = e.builder.select(e.builder.fcmp_ordered("<", x, least), least, x)
+    return x, e.call(f"llvm.floor.v{LANES}f32", FLOATS, x)
+
+
+@_unary
+def fraction(e: Emitter, x: ir.Value) -> ir.Value:
+    """x − ⌊x⌋, and 0 for −∞."""
+    if LANES == 16:
+        return e.call("llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, INT(9), x, *EVERY_LANE)  # 9: down, quietly
+    return e.builder.fsub(*_floor(e, x))
+
+
+@operation
+def times_power_of_two(_: Any, a: Any, x: Any) -> Any:
+    """a 2^⌊x⌋, for x < 128."""
+
+    def one(e: Emitter, u: ir.Value, v: ir.Value) -> ir.Value:
+        if LANES == 16:
+            return e.call("llvm.x86.avx512.mask.scalef.ps.512", FLOATS, u, v, u, *EVERY_LANE)
+        b = e.builder
+        field = b.add(b.fptosi(_floor(e, v)[1], INTS), INTS([127] * LANES))
+        return b.fmul(u, b.bitcast(b.shl(field, INTS([23] * LANES)), FLOATS))
+
+    return _returning(a, (a, x), lambda e, *grids: _each(partial(one, e), *grids))

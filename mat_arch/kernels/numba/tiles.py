@@ -5,6 +5,8 @@ A panel is scratch space that holds one tile of many channels. Pixels outside th
 
 from typing import Any
 
+from numba import float32
+
 from mat_arch.kernels.numba.launch import View, step
 from mat_arch.kernels.numba.simd import LANES, at, column_numbers, get, lane_numbers, load, prefetch, put, store
 
@@ -33,8 +35,8 @@ def locate(image: View, tile: int) -> tuple[int, int, int]:
 @step
 def inside(image: View, y: int, x: int) -> Any:
     """The mask of the pixels of the tile at (y, x) that lie in the image."""
-    rows, columns = column_numbers(ROWS) + float(y), lane_numbers() + float(x)
-    return (rows >= 0.0) & (rows < float(image.shape[2])) & (columns >= 0.0) & (columns < float(image.shape[3]))
+    rows, columns = column_numbers(ROWS) + float32(y), lane_numbers() + float32(x)
+    return (rows >= 0.0) & (rows < float32(image.shape[2])) & (columns >= 0.0) & (columns < float32(image.shape[3]))
 
 
 @step

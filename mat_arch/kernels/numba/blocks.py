@@ -1,0 +1,174 @@
+"""MAT's layers as sequences of kernels, each with its backward pass.
+
+A forward pass returns its result, followed by the feature maps that its backward pass needs if `keep` asks for them.
+A backward pass returns the gradient of `x`, followed by those of the parameters.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mat_arch.kernels.numba import activation, dense, depthwise, regional
+from mat_arch.kernels.numba.dense import Dense
+from mat_arch.kernels.numba.memory import new_planes
+
+BAND = 250  # rows; with MSConv's margins, a whole number of tiles
+
+
+class Settings(NamedTuple):
+    dilations: list[int]
+    scale: float
+    eps: float
+    bf16: bool
+    keep: bool
+
+
+def _linear(weight: Tensor, bias: Tensor, s: Settings) -> Dense:
+    return Dense(weight.reshape(1, len(weight), -1, 1, 1), bias, s.bf16)
+
+
+def _after_norm(gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, s: Settings) -> Dense:
+    """LayerNorm and a linear layer, with the norm's affine part folded into the layer."""
+    weight = weight.flatten(1)
+    return _linear(weight * gain, bias + (weight * shift).sum(1), s)._replace(eps=s.eps)
+
+
+def _after_norm_backward(
+    dy: Tensor, x: Tensor, dresidual: Tensor, parameters: list[Tensor], s: Settings
+) -> list[Tensor]:
+    gain, shift, weight, bias = parameters
+    dx, dfolded, dbias = dense.backward(dy, x, _after_norm(gain, shift, weight, bias, s), dresidual)
+    weight, dfolded, column = weight.flatten(1), dfolded.view(len(weight), -1), dbias[:, None]
+    return [dx, (weight * dfolded).sum(0), (weight * column).sum(0), dfolded * gain + column * shift, dbias]
+
+
+def conv(x: Tensor, parameters: list[Tensor], s: Settings, residual: Tensor = dense.NOTHING) -> list[Tensor]:
+    weight, bias = parameters
+    return [dense.forward(x, Dense(weight[None], bias, s.bf16), residual)]
+
+
+def conv_backward(dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings) -> list[Tensor]:
+    weight, bias = parameters
+    return list(dense.backward(dy, x, Dense(weight[None], bias, s.bf16)))
+
+
+def attention(qkv: Tensor, tables: list[Tensor], s: Settings) -> list[Tensor]:
+    y, ranges = new_planes(qkv, qkv.shape[1] // 3), len(tables)
+    for inputs, table, dilation, out in zip(qkv.chunk(ranges, 1), tables, s.dilations, y.chunk(ranges, 1), strict=True):
+        regional.forward(inputs, table, dilation, s.scale, out)
+    return [y]
+
+
+def attention_backward(dy: Tensor, qkv: Tensor, tables: list[Tensor], kept: list[Tensor], s: Settings) -> list[Tensor]:
+    dqkv = new_planes(qkv, qkv.shape[1])
+    ranges = zip(*(tensor.chunk(len(tables), 1) for tensor in (dy, qkv, dqkv)), tables, s.dilations, strict=True)
+    return [
+        dqkv,
+        *(
+            regional.backward(dout, inputs, table, dilation, s.scale, out)
+            for dout, inputs, out, table, dilation in ranges
+        ),
+    ]
+
+
+def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
+    """The parameters are the weight and bias of the norm, `qkv` and `proj`, and the position biases."""
+    project, proj, tables = _after_norm(*parameters[:4], s), _linear(*parameters[4:6], s), parameters[6:]
+    if s.keep:
+        qkv = dense.forward(x, project)
+        (attended,) = attention(qkv, tables, s)
+        return [dense.forward(attended, proj, x), qkv, attended]
+    # One range at a time takes a third of the memory, and stays in the cache for longer.
+    y, ranges = new_planes(x, x.shape[1]), len(tables)
+    weights, biases, outs = project.weight.chunk(ranges, 1), project.bias.chunk(ranges), y.chunk(ranges, 1)
+    for weight, bias, table, dilation, out in zip(weights, biases, tables, s.dilations, outs, strict=True):
+        regional.forward(dense.forward(x, project._replace(weight=weight, bias=bias)), table, dilation, s.scale, out)
+    return [dense.forward(y, proj, x, y)]
+
+
+def attention_block_backward(
+    dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
+) -> list[Tensor]:
+    qkv, attended = kept
+    dattended, *dproj = dense.backward(dy, attended, _linear(*parameters[4:6], s))
+    dqkv, *dtables = attention_backward(dattended, qkv, parameters[6:], [], s)
+    return [*_after_norm_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
+
+
+def _star(parameters: list[Tensor], s: Settings) -> Dense:
+    groups = (len(parameters) - 2) // 2
+    filters = depthwise.join(parameters[2 : 2 + groups], parameters[2 + groups :], skip=True)
+    return _linear(*parameters[:2], s)._replace(filters=filters)
+
+
+def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
+    """The parameters are the weight and bias of the norm, `fc1` and `fc2`, then MSConv's weights and its biases."""
+    fc1, star = _after_norm(*parameters[:4], s), _star(parameters[4:], s)
+    if s.keep:
+        hidden = dense.forward(x, fc1)
+        return [dense.forward(hidden, star, x), hidden]
+    # A large image goes through in bands, so that the wide hidden layer never exists whole.
+    y, reach = new_planes(x, x.shape[1]), max(star.filters.groups.sizes) // 2
+    hidden = new_planes(x[:, :, : BAND + 2 * reach], len(fc1.bias))
+    for top in range(0, x.shape[2], BAND) if hidden.shape[2] < x.shape[2] else [0]:
+        start = max(top - reach, 0)
+        rows, out = x[:, :, start : start + hidden.shape[2]], y[:, :, start : start + hidden.shape[2]]
+        above = out[:, :, : top - start].clone()  # finished rows, which this band's margin overwrites
+        dense.forward(dense.forward(rows, fc1, y=hidden[:, :, : rows.shape[2]]), star, rows, out)
+        out[:, :, : top - start] = above
+    return [y]
+
+
+def star_block_backward(
+    dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
+) -> list[Tensor]:
+    (hidden,), star = kept, _star(parameters[4:], s)
+    dfiltered, *dfc2 = dense.backward(dy, hidden, star)
+    dhidden, dfilters = depthwise.backward(dfiltered, hidden, star.filters)
+    return [*_after_norm_backward(dhidden, x, dy, parameters[:4], s), *dfc2, *dfilters]
+
+
+def _gated(means: Tensor, parameters: list[Tensor], s: Settings) -> tuple[Dense, Tensor, Tensor]:
+    """LAB's last layer with each image's channel attention folded in, the gates, and what goes into their SiLU."""
+    squeeze, squeeze_bias, excite, excite_bias, weight, bias = parameters
+    with torch.autocast("cpu", enabled=False):
+        squeezed = F.linear(means, squeeze.flatten(1), squeeze_bias)
+        gates = F.linear(F.silu(squeezed), excite.flatten(1), excite_bias).sigmoid()
+    return Dense(weight * gates[:, None, :, None, None], bias, s.bf16), gates, squeezed
+
+
+def local_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
+    """The parameters are those of LAB, in order."""
+    kept: list[Tensor] = []
+
+    def keep(y: Tensor) -> Tensor:
+        kept.extend([y] * s.keep)
+        return y
+
+    y = keep(activation.forward(keep(dense.forward(x, _linear(*parameters[:2], s))))[0])
+    y = keep(depthwise.forward(y, depthwise.join(parameters[2:3], parameters[3:4], skip=False)))
+    y, means = activation.forward(y)
+    return [dense.forward(y, _gated(means, parameters[4:], s)[0], x), *kept]
+
+
+def local_block_backward(
+    dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
+) -> list[Tensor]:
+    widened, activated, filtered = kept
+    features, means = activation.forward(filtered)
+    layer, gates, squeezed = _gated(means, parameters[4:], s)
+    dfeatures, dgated, dbias = dense.backward(dy, features, layer)
+
+    squeeze, excite, weight = (parameters[i].flatten(1) for i in (4, 6, 8))
+    with torch.autocast("cpu", enabled=False):
+        dexcited = (dgated.flatten(2) * weight).sum(1) * gates * (1 - gates)
+        dsqueezed = torch.ops.aten.silu_backward(dexcited @ excite, squeezed)
+        dgate = [dsqueezed.T @ means, dsqueezed.sum(0), dexcited.T @ F.silu(squeezed), dexcited.sum(0)]
+        dmeans, dweight = dsqueezed @ squeeze, (dgated.flatten(2) * gates[:, None]).sum(0)
+
+    filters = depthwise.join(parameters[2:3], parameters[3:4], skip=False)
+    dactivated, dfilters = depthwise.backward(activation.backward(dfeatures, dmeans, filtered), activated, filters)
+    dwidened = activation.backward(dactivated, torch.zeros_like(dmeans), widened)
+    return [*dense.backward(dwidened, x, _linear(*parameters[:2], s), dy), *dfilters, *dgate, dweight, dbias]
