@@ -291,6 +291,7 @@ class MATModel(SRModel):
                 "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
                 "format_version": FORMAT_VERSION,
                 "optimizer_type": self._train["optim_g"]["type"],
+                "total_iter": self._train["total_iter"],
                 "seed": self.opt["manual_seed"],
                 "scaler": self._scaler.state_dict(),
                 "best": self.best_metric_results,

@@ -110,7 +110,7 @@ class Training:
     def _iterations(self) -> Any:
         opt, model = self.opt, self._model
         self._cleanup.enter_context(self.stop.listening())
-        if self.start and self.start % opt["val"]["val_freq"] == 0:
+        if self.state and (self.start % opt["val"]["val_freq"] == 0 or self.start == self.state.get("total_iter")):
             # BasicSR saves and then validates, so a state never knows its own scores.
             for loader in self._val_loaders:
                 model.validation(loader, self.start, self.progress.board, opt["val"]["save_img"])
