@@ -1,6 +1,6 @@
 """Builds the Triton kernels ahead of time, without a GPU, and prints what each needs of one.
 
-    python -m benchmarks.gpu_builds --arch 90 --preset light --dtype bfloat16
+    python -m benchmarks.gpu.builds --arch 90 --preset MAT-light --dtype bfloat16
 
 The real layers run forward and backward on CPU tensors, with a driver that compiles each launch and runs nothing. So
 the binaries are the ones that a GPU would be given.
@@ -21,12 +21,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.peers import CLASSICAL
+from benchmarks.gpu.setting import PRESETS
 from mat_arch import MAT
 from mat_arch.kernels import triton as backend
 from mat_arch.kernels.triton.runtime import has_tensor_cores
 
-PRESETS = {"light": {}, "classical": CLASSICAL}
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that a block may have
 
 
@@ -36,7 +35,6 @@ class Build(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     products: str  # the instruction that multiplies matrices
-    ptx: str
 
 
 @contextmanager
@@ -80,20 +78,20 @@ def describe(binary: Any) -> Build:
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
     ptx = binary.asm["ptx"]
     products = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else "-"
-    return Build(binary.name, registers, stack, binary.metadata.shared, products, ptx)
+    return Build(binary.name, registers, stack, binary.metadata.shared, products)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arch", type=int, choices=SHARED_BYTES, default=90)
-    parser.add_argument("--preset", choices=PRESETS, default="light")
+    parser.add_argument("--preset", choices=PRESETS, default="MAT-light")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="bfloat16")
     args = parser.parse_args()
     with building(args.arch) as binaries:
         train_step(PRESETS[args.preset], getattr(torch, args.dtype), (1, 64, 64))
     print(f"{'kernel':20} registers  spilled bytes  shared bytes (of {SHARED_BYTES[args.arch]})  products")
     for build in map(describe, binaries.values()):
-        print("{:20} {:9} {:14} {:25}  {}".format(*build[:5]))
+        print("{:20} {:9} {:14} {:25}  {}".format(*build))
 
 
 if __name__ == "__main__":
