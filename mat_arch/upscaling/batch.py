@@ -48,7 +48,7 @@ class Batch:
             reads = deque(reader.submit(self._read, job) for job in jobs[:1])
             for index, job in enumerate(jobs):
                 reads.extend(reader.submit(self._read, following) for following in jobs[index + 1 : index + 2])
-                bar.set_description_str(f"{index + 1}/{len(jobs)} images", refresh=False)
+                bar.set_description_str(f"{index + 1}/{len(jobs)} images")
                 self.enlarge.report = partial(_say, job)
                 self.enlarge.progress = partial(_advance, bar, index + 1)
                 self._upscale(job, reads.popleft(), writers)
