@@ -19,8 +19,15 @@ HUGE_BYTES = 50 * 2**30
 
 
 def jobs(setting: Setting) -> dict[str, Job]:
-    found = {f"check {preset}": partial(accuracy, setting, preset) for preset in PRESETS}
-    return found | {f"check {job.__name__}": partial(job, setting) for job in (promises, graphs, huge, set5)}
+    found = {f"check {preset}": partial(without_tf32, accuracy, setting, preset) for preset in PRESETS}
+    return found | {
+        f"check {job.__name__}": partial(without_tf32, job, setting) for job in (promises, graphs, huge, set5)
+    }
+
+
+def without_tf32(job: Any, *arguments: Any) -> Steps:
+    torch.backends.cudnn.allow_tf32 = False
+    return job(*arguments)
 
 
 def require(condition: Any, complaint: str) -> None:

@@ -57,7 +57,6 @@ def _receive(process: Any, pipe: Connection, deadline: float) -> Any:
 
 
 def _work(job: Job, pipe: Connection) -> None:
-    torch.backends.cudnn.allow_tf32 = False
     try:
         steps = job()
         message = next(steps)

@@ -10,6 +10,9 @@ for the columns outside the window. So biases come in 16-byte loads, the mask co
 does not depend on the image. Logits are in base 2.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

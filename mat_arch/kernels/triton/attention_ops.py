@@ -14,9 +14,10 @@ from mat_arch.kernels.triton.runtime import has_tensor_cores, launch, operator
 SIDE = kernels.SIDE.value
 SHARED_COPIES = 64  # of the bias gradient: enough that atomic additions seldom meet, and quick to sum
 TABLE_BLOCK = 1024
+KEPT_SIZES = 256  # a few kilobytes each
 
-# A few kilobytes for each image size. None is ever dropped, because a captured CUDA graph may point to it.
-_leads: dict[tuple[Any, ...], Tensor] = {}
+_recent: dict[tuple[Any, ...], Tensor] = {}
+_captured: set[Tensor] = set()  # never dropped, because a CUDA graph points to them
 
 
 def attention(
@@ -30,18 +31,21 @@ def attention(
 
 
 def _kept_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    # What a graph allocates is the graph's, so there the table is computed in every run.
-    if torch.compiler.is_compiling() or type(qkv) is not Tensor or _is_capturing(qkv):
+    """`_window_leads`, whose dozens of launches would cost more than the attention, unless a compiler fuses them."""
+    if torch.compiler.is_compiling() or type(qkv) is not Tensor:
         return _window_leads(qkv, sizes, dilations)
     key = (qkv.device, qkv.shape[1:3], *sizes, *dilations)
-    if key not in _leads:
+    leads = _recent.get(key)
+    if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
+        if leads is None:
+            return _window_leads(qkv, sizes, dilations)  # has no values until the graph runs, so it cannot be kept
+        _captured.add(leads)
+    elif leads is None:
+        if len(_recent) >= KEPT_SIZES:
+            _recent.clear()
         with torch.inference_mode(False):  # or a later training step could not save it
-            _leads[key] = _window_leads(qkv, sizes, dilations)
-    return _leads[key]
-
-
-def _is_capturing(qkv: Tensor) -> bool:
-    return qkv.is_cuda and torch.cuda.is_current_stream_capturing()
+            leads = _recent[key] = _window_leads(qkv, sizes, dilations)
+    return leads
 
 
 def _window_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:

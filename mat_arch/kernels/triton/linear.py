@@ -4,6 +4,9 @@ The weights are read as they are stored and rounded in the kernel, so autocast l
 leaves its matrix products to cuBLAS.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from typing import Any
 
 import torch

@@ -1,5 +1,8 @@
 """What all the kernels share: launching, matrix products, rounding, and their registration with torch."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,8 +12,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton import knobs  # before Triton 3.4 an ImportError, which the chooser reports
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 FP16_MAX = tl.constexpr(65504.0)
 
 if INTERPRETED:  # Outside debug mode its overflow checks report nothing, and take a third of the time.

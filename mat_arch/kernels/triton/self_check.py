@@ -7,7 +7,7 @@ from mat_arch.archs.mat_arch import MAB, Operations
 from mat_arch.kernels.triton.layers import attention_block, star_block
 from mat_arch.kernels.triton.runtime import has_tensor_cores
 
-# For ‖error‖ / ‖value‖. Rounding leaves a third of these or less, and a wrong index leaves about 1.
+# For ‖error‖ / ‖value‖. Rounding leaves half of these or less, and a wrong index leaves about 1.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 # MAT-light's head size, a dense and a dilated range, and whole and partial tiles.
@@ -62,7 +62,8 @@ def results(module: nn.Module, x: Tensor, dtype: torch.dtype) -> dict[str, Tenso
     leaves = {"input": x.requires_grad_(), **dict(module.named_parameters())}
     with torch.autocast(x.device.type, dtype, enabled=dtype.itemsize == 2):
         y = module(x)
-    gradients = torch.autograd.grad(y, list(leaves.values()), noise(y.shape, seed=1).to(y))
+    with torch.autograd.set_multithreading_enabled(False):  # in a fresh thread, cuBLAS warns that it has no context
+        gradients = torch.autograd.grad(y, list(leaves.values()), noise(y.shape, seed=1).to(y))
     return {"result": y.detach()} | {f"gradient of {name}": gradients[i] for i, name in enumerate(leaves)}
 
 

@@ -5,6 +5,9 @@ of biases. A program has 8 rows × 16 columns of pixels and 32 channels. It keep
 that it has loaded serves every output row within reach.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
+
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
