@@ -11,11 +11,12 @@ import torch.distributed as dist
 from basicsr.models.sr_model import SRModel
 from basicsr.utils import get_root_logger
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DataParallel
 
 from mat_arch.checkpoints import FORMAT_VERSION, write_checkpoint
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
+from mat_arch.models.distributed import distributed
 from mat_arch.models.interpolating import start_by_interpolating
 from mat_arch.models.optimizers import build_optimizers, restore_optimizer
 from mat_arch.models.precision import autocast, cuda_math
@@ -52,9 +53,7 @@ class MATModel(SRModel):
             start_by_interpolating(net)
         net = self._placed(net)
         if self.is_train and self.opt["dist"]:
-            devices = [torch.cuda.current_device()] if self.device.type == "cuda" else None
-            unused = self.opt.get("find_unused_parameters", False)
-            return DistributedDataParallel(net, devices, find_unused_parameters=unused)
+            return distributed(net, self.device, self.opt.get("find_unused_parameters", False))
         return DataParallel(net, range(self.opt["num_gpu"])) if self.is_train and self.opt["num_gpu"] > 1 else net
 
     def _placed(self, net: Any) -> nn.Module:
@@ -292,6 +291,7 @@ class MATModel(SRModel):
                 "format_version": FORMAT_VERSION,
                 "optimizer_type": self._train["optim_g"]["type"],
                 "total_iter": self._train["total_iter"],
+                "effective_batch": self._train.get("effective_batch"),
                 "seed": self.opt["manual_seed"],
                 "scaler": self._scaler.state_dict(),
                 "best": self.best_metric_results,

@@ -1,9 +1,11 @@
 """Scoring one dataset, shared out among the processes."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -53,8 +55,11 @@ def score_dataset(
 
 def _score(images: dict[str, np.ndarray], key: str, metric: dict[str, Any], path: str) -> float:
     try:
-        return float(calculate_metric(images, {name: value for name, value in metric.items() if name != "better"}))
-    except (TypeError, ValueError, AssertionError) as error:
+        score = float(calculate_metric(images, {name: value for name, value in metric.items() if name != "better"}))
+        if math.isnan(score):
+            raise ValueError("too little of it is left within crop_border")
+        return score
+    except (TypeError, ValueError, AssertionError, cv2.error) as error:
         raise InputError(f"val.metrics.{key} cannot score {path}: {error}. Change the metric or the data.") from None
 
 

@@ -10,6 +10,7 @@ import signal
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -104,10 +105,12 @@ def batches(dataset: Any, plan: Plan, iterations: range, opt: Options) -> Genera
     )
     stream: Iterator[Any] = iter(loader)
     try:
-        for batch in stream:
-            if isinstance(batch, InputError):
-                raise batch
-            yield batch
+        # Taking a batch wakes its worker. Training on a CPU stalls while any worker runs, so wake them together.
+        while some := list(islice(stream, 1 if opt["num_gpu"] else max(loader.num_workers, 1))):
+            for batch in some:
+                if isinstance(batch, InputError):
+                    raise batch
+                yield batch
     finally:
         if loader.num_workers:  # A traceback may hold the iterator until exit, when torch would rely on SIGTERM.
             stream._shutdown_workers()  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any
 
 from mat_arch.errors import InputError
 from mat_arch.plugin.option_files import Options
-from mat_arch.plugin.schema import FLAG, REQUIRED, TEXT, as_number, check_names, checked, nearest
+from mat_arch.plugin.schema import REQUIRED, TEXT, check_names, checked, nearest
 
 
 def component(where: str, name: Any, choices: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
@@ -39,16 +39,9 @@ def check_component(
         if default is inspect.Parameter.empty and section.get(key) is None:
             raise InputError(f"{where}.{key} is missing, and {section['type']} needs it. Add it.")
         if isinstance(section.get(key), str) and isinstance(default, int | float):
-            section[key] = _not_text(f"{where}.{key}", section[key], default)
+            kind = "true or false" if isinstance(default, bool) else "a number"
+            raise InputError(f"{where}.{key} is {section[key]!r}. Make it {kind}.")
     return found
-
-
-def _not_text(where: str, text: str, default: float) -> Any:
-    if isinstance(default, bool):
-        return checked(where, FLAG, text)
-    if (value := as_number(text)) is None:
-        raise InputError(f"{where} is {text!r}. Make it a number.")
-    return int(value) if isinstance(default, int) and value.is_integer() else value
 
 
 def keys_read_by(reader: Any) -> set[str]:

@@ -11,10 +11,17 @@ from mat_arch.errors import InputError
 
 Options = dict[str, Any]
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = ("name", "suffix")  # Kept as typed, even if they look like 001, 1e3 or a date.
+_TEXT_KEYS = ("name", "suffix", "dataroot_gt", "dataroot_lq", "project", "resume_id")  # Even if they look like 007.
 
 
 class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """A number or a truth value is one in quotes too."""
+        unquoted = super().resolve(kind, value, (True, False))
+        if unquoted.removeprefix(_TAG) in ("int", "float", "bool"):
+            return unquoted
+        return super().resolve(kind, value, implicit)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -58,7 +65,8 @@ def _parse(text: bytes | str, source: str) -> Any:
         return _unshared(yaml.load(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        raise InputError(f"{source}{line}: {error.problem}. Write plain YAML, indented with spaces.") from None
+        cure = "Write plain YAML, with ordinary spaces and no tabs or non-breaking ones."
+        raise InputError(f"{source}{line}: {error.problem}. {cure}") from None
     except yaml.YAMLError:
         raise InputError(f"{source}: is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, LookupError, RecursionError) as error:

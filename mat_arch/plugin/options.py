@@ -3,6 +3,7 @@
 import warnings
 from argparse import Namespace
 from copy import deepcopy
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,9 @@ def for_basicsr(opt: Options, is_train: bool) -> Options:
     opt = deepcopy(opt) | {"is_train": is_train}
     for key, dataset in opt["datasets"].items():
         dataset |= {"phase": key.split("_")[0], "scale": opt["scale"]}
-        dataset.pop("prefetch_mode", None)
+        for unused in ("prefetch_mode", "persistent_workers"):
+            dataset.pop(unused, None)
+    opt["val"].setdefault("suffix", None)  # BasicSR's own models expect the key.
     root = Path.cwd() / ("experiments" if is_train else "results") / opt["name"]
     folders = {"log": root, "visualization": root / "visualization"}
     if is_train:
@@ -75,7 +78,13 @@ def _check_sections(opt: Options, is_train: bool) -> Options:
     for name, keys in schema.SECTIONS.items():
         if is_train or name != "train":
             opt[name] = checked_section(f"{name}.", keys, opt.get(name, {}), others)
-    checked_section("logger.wandb.", schema.WANDB, opt["logger"].get("wandb", {}))
+    wandb = checked_section("logger.wandb.", schema.WANDB, opt["logger"].get("wandb", {}))
+    if is_train and "project" in wandb and not find_spec("wandb"):
+        raise InputError("logger.wandb.project is set, but wandb is not installed. Run `pip install wandb`.")
+    for name, key in [] if uses_our_model(opt) else schema.MODEL_KEYS:
+        value, default = (opt.get(name, {}), schema.SECTIONS[name]) if name else (opt, schema.TOP)
+        if value.get(key) not in (None, default[key].default) and key not in (others or ()):
+            raise InputError(f"`{key}` has no effect on {opt['model_type']}. Remove it, or use SRModel.")
     return opt
 
 
@@ -88,8 +97,8 @@ def _check_datasets(opt: Options, is_train: bool) -> None:
             rule = "train, val, val_1, val_2" if is_train else "test, test_1, test_2"
             raise InputError(f"datasets.{key} is not a known key. Call the datasets {rule} and so on.")
         where = f"datasets.{key}"
-        dataset = {"name": key} | checked(where, schema.SECTION, dataset)
-        keys = schema.TRAIN_DATASET if key == "train" else schema.DATASET
+        dataset = checked(where, schema.SECTION, dataset)
+        keys = (schema.TRAIN_DATASET if key == "train" else schema.DATASET) | {"name": schema.NAME(key)}
         if dataset.get("type") in (None, *PAIRED_TYPES):
             dataset["type"] = MATPairedDataset.__name__
             dataset = checked_section(f"{where}.", dict.fromkeys(KEYS, schema.ANY) | keys, dataset)
@@ -126,6 +135,14 @@ def _check_network(opt: Options) -> nn.Module:
     net = built("network_g", lambda: network(**{key: value for key, value in section.items() if key != "type"}))
     if section["type"] == "MAT":
         section |= getattr(net, "config", {})
+        for key, dataset in opt["datasets"].items():
+            channels = 1 if dataset.get("color") == "y" else 3
+            ends = section.get("num_in_ch", channels), section.get("num_out_ch", channels)
+            if dataset["type"] == MATPairedDataset.__name__ and ends != (channels, channels):
+                raise InputError(
+                    f"datasets.{key} gives {channels}-channel images, but num_in_ch and num_out_ch are {ends}. "
+                    "Make both 3, or make both 1 and give every dataset `color: y`."
+                )
     if opt["val"]["self_ensemble"] and not hasattr(net, "self_ensemble"):
         raise InputError(f"val.self_ensemble is true, but {section['type']} has no self-ensemble. Make it false.")
     return net
@@ -137,15 +154,14 @@ def _check_training(opt: Options, net: nn.Module) -> None:
         if key in train:
             check_component(f"train.{key}", train[key], dict(iter(LOSS_REGISTRY)))
     if not uses_our_model(opt):
-        ours = ("effective_batch", "grad_clip", "init", "precision", "compile")
-        if used := [key for key in ours if train.get(key) != schema.SECTIONS["train"][key].default]:
-            raise InputError(f"train.{used[0]} has no effect on {opt['model_type']}. Remove it, or use SRModel.")
         return
     if "pixel_opt" not in train and "perceptual_opt" not in train:
         raise InputError("train.pixel_opt is missing, so there is no loss. Add `pixel_opt: {type: L1Loss}`.")
     if train.get("pixel_opt", {}).get("reduction") == "none":
         raise InputError("train.pixel_opt.reduction is none, but training needs one number. Make it mean or sum.")
     check_component("train.optim_g", train["optim_g"], OPTIMIZERS, ("params", "net"))
+    if (train["optim_g"]["type"], train["precision"]) == ("LBFGS", "fp16"):
+        raise InputError("train.precision is fp16, whose scaled gradients LBFGS cannot take. Use bf16.")
     rate = schema.number("a positive number", lambda lr: lr > 0)(REQUIRED)
     train["optim_g"]["lr"] = checked("train.optim_g.lr", rate, train["optim_g"].get("lr"))
     check_component("train.scheduler", train["scheduler"], SCHEDULERS, ("optimizer", "total_iter", "warmup_iter"))

@@ -24,7 +24,7 @@ from mat_arch.models.scores import score_table, write_scores
 from mat_arch.models.weights import fitted_weights
 from mat_arch.plugin.launch import launched
 from mat_arch.plugin.option_files import Options
-from mat_arch.plugin.options import checked_options, for_basicsr
+from mat_arch.plugin.options import checked_options, for_basicsr, uses_our_model
 from mat_arch.plugin.runs import claimed
 from mat_arch.plugin.training import Training
 
@@ -40,9 +40,11 @@ def train(arguments: Namespace) -> None:
             cleanup.enter_context(claimed(root))
         run = Training(opt, net, notes, cleanup)
         resolved["manual_seed"] = opt["manual_seed"]
+        if uses_our_model(opt):
+            resolved["train"]["effective_batch"] = run.plan.batch
         set_random_seed(opt["manual_seed"] + opt["rank"])
-        if run.state:
-            root.mkdir(parents=True, exist_ok=True)  # The state may be another run's.
+        for folder in ("models", "training_states") if run.state else ():  # The state may be another run's.
+            Path(opt["path"][folder]).mkdir(parents=True, exist_ok=True)
 
         def open_board(_: Options) -> Any:
             board = run.progress.open_board()

@@ -5,8 +5,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from mat_arch.errors import InputError
 
 
@@ -21,6 +19,10 @@ class _FunctionalTensor(ModuleType):
 
 def register_with_basicsr() -> None:
     """Register now if BasicSR is imported, or else when it is."""
+    try:
+        import wrapt
+    except ImportError:  # A bare checkout, in which the network and its kernels run without BasicSR.
+        return
     removed = "torchvision.transforms.functional_tensor"
     sys.modules.setdefault(removed, _FunctionalTensor(removed))
     # Not `basicsr` itself: a fork's arch file may import us when that has hardly begun to load.

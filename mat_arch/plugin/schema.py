@@ -23,24 +23,19 @@ class Key(NamedTuple):
         return self._replace(default=default)
 
 
-def as_number(value: Any) -> float | None:
-    """`value` if it is a finite number, which may have been put in quotes."""
-    try:
-        return float(value) if not isinstance(value, bool) and math.isfinite(float(value)) else None
-    except (TypeError, ValueError):
-        return None
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def whole(least: int, below: float = math.inf) -> Key:
-    def convert(value: Any) -> int | None:
-        number = as_number(value)
-        return int(number) if number is not None and number.is_integer() and least <= number < below else None
-
-    return Key(f"a whole number, at least {least}" + (f" and below {below}" if below < math.inf else ""), convert)
+    rule = f"a whole number, at least {least}" + (f" and below {below}" if below < math.inf else "")
+    return Key(
+        rule, lambda value: int(value) if _is_number(value) and value % 1 == 0 and least <= value < below else None
+    )
 
 
 def number(rule: str, holds: Callable[[float], bool]) -> Key:
-    return Key(rule, lambda value: found if (found := as_number(value)) is not None and holds(found) else None)
+    return Key(rule, lambda value: value if _is_number(value) and holds(value) else None)
 
 
 def one_of(*choices: str) -> Key:
@@ -117,10 +112,14 @@ SECTIONS = {
     },
     "dist_params": {"backend": one_of("nccl", "gloo"), "port": whole(1, 2**16)},
 }
+MODEL_KEYS = [  # (section, key) of what MATModel does and BasicSR's other models do not.
+    *(("train", key) for key in ("effective_batch", "grad_clip", "init", "precision", "compile")),
+    *(("val", key) for key in ("self_ensemble", "precision", "compile")),
+    ("", "channels_last"),
+]
 WANDB = {"project": TEXT, "resume_id": ANY}
 
 DATASET = {
-    "name": NAME,
     "type": TEXT("PairedImageDataset"),
     "dataroot_gt": PATH,
     "dataroot_lq": PATH,

@@ -36,8 +36,11 @@ class Training:
         self._check_weights(net)
         self.start = self.state["iter"] if self.state else 0
         if "manual_seed" not in opt:
-            opt["manual_seed"] = from_first_rank((self.state or {}).get("seed") or random.randint(1, 10000))
+            opt["manual_seed"] = from_first_rank((self.state or {}).get("seed", random.randint(1, 10000)))
         self.plan = Plan.of(opt)
+        opt["train"]["effective_batch"] = self.plan.batch
+        if (before := (self.state or {}).get("effective_batch")) not in (None, self.plan.batch):
+            notes.append(f"The effective batch was {before} until now. To keep it, set train.effective_batch.")
         self.progress = Progress(opt, self.start, self._epoch_at)
         self.stop = StopRequest()
 

@@ -62,6 +62,7 @@ def test_a_mistyped_key_stops_the_command(tmp_path, train_file):
         ("network_g:num_heads=2", "Did you mean network_g.num_head"),
         ("network_g:kernel_sizes=[4, 5]", "kernel_sizes"),
         ("network_g:upscale=4", "scale is 2"),
+        ("datasets:val:color=y", "datasets.val gives 1-channel"),
         ("network_g:type=mat", "Did you mean MAT"),
         ("datasets:train:use_flip=true", "Did you mean datasets.train.use_hflip"),
         ("datasets:valid={name: A}", "datasets.valid"),
@@ -74,6 +75,7 @@ def test_a_mistyped_key_stops_the_command(tmp_path, train_file):
         ("train:optim_g:type=Adamw", "Did you mean AdamW"),
         ("train:optim_g:lr=fast", "train.optim_g.lr is 'fast'"),
         ("train:pixel_opt:weight=2", "Did you mean train.pixel_opt.loss_weight"),
+        ("train:scheduler:gamma=half", "train.scheduler.gamma is 'half'. Make it a number"),
         ("train:pixel_opt=~", "no loss"),
         ("train:scheduler:gama=0.5", "Did you mean train.scheduler.gamma"),
         ("train:scheduler:milestones=[250,000, 400,000]", "train.scheduler.milestones"),
@@ -117,6 +119,8 @@ def test_a_gan_model_trains_and_resumes(tmp_path, train_file):
     run(tmp_path, train_file, *gan, "train:total_iter=2").succeeded()
     resumed = run(tmp_path, train_file, *gan, "train:total_iter=4", "--auto_resume").succeeded()
     assert resumed.states() == [2, 4] and "net_d_2.pth" in resumed.output
+    with pytest.raises(InputError, match="`self_ensemble` has no effect on SRGANModel"):
+        check(train_file, *gan, "val:self_ensemble=true")
 
 
 def test_only_the_debug_flag_changes_the_frequencies(tmp_path, train_file):
@@ -159,7 +163,7 @@ def test_a_broken_file_is_named(tmp_path, content, message):
 
 def test_overrides_are_read_as_people_type_them(tmp_path):
     (tmp_path / "a.yml").write_text("one: &shared {a: 1}\ntwo: *shared")
-    typed = "one:a=2.5e5", "name=007", "b=None", "c=True", "d=C:/a #1/b=c.pth", "e={}x2", "f={}", "g.h=-1"
+    typed = "one:a=2.5e5", "name=007", "b=None", "c=True", "d=C:/a #1/b=c.pth", "e={}x2", "f={}", "g.h='-1'"
     assert read_options(tmp_path / "a.yml", typed) == {
         "one": {"a": 250000},
         "two": {"a": 1},

@@ -103,7 +103,8 @@ def test_a_named_state_branches_off_but_never_overwrites(tmp_path, train_file, w
 def test_a_finished_run_can_go_on_with_a_new_schedule(tmp_path, train_file, whole):
     copy_of(whole, tmp_path)
     longer = "--auto_resume", "train:total_iter=14", "train:scheduler:milestones=[8, 13]"
-    output = run(tmp_path, train_file, *longer).succeeded().output
+    output = run(tmp_path, train_file, *longer, "train:effective_batch=3").succeeded().output
+    assert "effective batch was 2" in output
     assert "iter: 13/14, lr: 1.000e-03" in output and "iter: 14/14, lr: 5.000e-04" in output
     run(tmp_path, train_file, *longer, "train:optim_g:type=SGD").refused("Adam", "SGD")
     run(tmp_path, train_file, *longer, "network_g:dilations=[[1, 1], [2, 2]]").refused("dilations", "as it was")

@@ -29,12 +29,12 @@ from tests.training.harness import (
 SGD = "train:optim_g={type: SGD, lr: 0.1}", "train:total_iter=4", "train:warmup_iter=-1"
 
 
-def ranks(root, file, *arguments, before=(None, None), command=None):
-    """Two processes with the environment that torchrun gives them."""
-    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+def ranks(root, file, *arguments, before=(None, None)):
+    """A process for each of `before`, with the environment that torchrun gives them."""
+    env = {"WORLD_SIZE": str(len(before)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     started = [
-        Command(root, file, *arguments, env=env | {"RANK": str(rank)}, before=before[rank], command=command)
-        for rank in range(2)
+        Command(root, file, *arguments, env=env | {"RANK": str(rank)}, before=first)
+        for rank, first in enumerate(before)
     ]
     return [each.wait() for each in started]
 
@@ -66,13 +66,14 @@ def test_ranks_with_uneven_shares_match_the_large_batch(tmp_path, train_file, la
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, train_file):
+    plain = None, None, None  # With three, the order in which gradients are summed shows in the last bit.
     muon = "train:optim_g:type=Muon", "train:total_iter=5"
     stop = after_iteration(3, partial(signal_group, signal.SIGTERM, 0))
-    stopped = ranks(tmp_path, train_file, *muon, before=(None, stop))
-    assert [each.code for each in stopped] == [143, 143], stopped
+    stopped = ranks(tmp_path, train_file, *muon, before=(None, stop, None))
+    assert [each.code for each in stopped] == [143] * 3, stopped
     assert stopped[0].states() == [2, 3]
-    resumed = ranks(tmp_path, train_file, *muon, "--auto_resume", "--launcher=pytorch")[0].succeeded()
-    straight = ranks(tmp_path / "straight", train_file, *muon)[0].succeeded()
+    resumed = ranks(tmp_path, train_file, *muon, "--auto_resume", "--launcher=pytorch", before=plain)[0].succeeded()
+    straight = ranks(tmp_path / "straight", train_file, *muon, before=plain)[0].succeeded()
     assert_same_weights(resumed.checkpoint(), straight.checkpoint())
 
 

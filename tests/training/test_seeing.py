@@ -68,6 +68,7 @@ def note_memory(model):
 def test_memory_stays_flat_over_2000_iterations(tmp_path, train_file):
     settings = "train:total_iter=2000", "datasets:train:batch_size_per_gpu=1", "datasets:train:num_worker_per_gpu=1"
     rare = "logger={print_freq: 50, save_checkpoint_freq: 100, use_tb_logger: true}", "val:val_freq=100"
+    settings += ("network_g:depth=1",)
     run(tmp_path, train_file, *settings, *rare, before=after_iteration(None, note_memory)).succeeded()
     used = [int(line) for line in (tmp_path / "memory.txt").read_text().split()]
     assert len(used) == 20
