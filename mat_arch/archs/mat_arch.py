@@ -332,7 +332,7 @@ class MAT(nn.Module):
         self.upsampler = upsampler_for(upsampler, num_feat, num_out_ch, self.upscale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() != 4 or x.shape[1] != self.config["num_in_ch"]:
+        if x.dim() != 4 or x.shape[1] != self.config["num_in_ch"] or x.shape[2] == 0 or x.shape[3] == 0:
             raise ValueError(f"MAT takes (batch, {self.config['num_in_ch']}, height, width), not {tuple(x.shape)}")
         return self.ensemble(x) if self.self_ensemble and not self.training else self.restore(x)
 

@@ -59,6 +59,10 @@ def _module(name: str) -> ModuleType:
     return natten
 
 
+def _output_shape(x: Tensor, layer: nn.Conv2d) -> tuple[int, ...]:
+    return x.shape[0], layer.out_channels, *x.shape[2:]
+
+
 class Kernels:
     """The arch file's `Operations` on a fast back end. `namespace` holds the globals of that file, or of its copy."""
 
@@ -92,7 +96,7 @@ class Kernels:
         elif kinds == ["LAB"] and residual is None:
             if fused := self._fused("local_block", x):
                 return fused(x, *layers)
-        elif kinds == ["Conv2d"]:
+        elif kinds == ["Conv2d"] and (residual is None or residual.shape == _output_shape(x, layers[0])):
             if fused := self._fused("conv", x):
                 return fused(x, *layers, residual)
         elif kinds == ["Sequential"] and residual is None:

@@ -1,7 +1,7 @@
 """Finds out which parts of the arch file, or of a fork's copy, are still what the kernels compute.
 
 After a change to one of these functions, make the kernels follow it, then record the digest that
-`tests/test_fusion.py` prints.
+`tests/network/test_fusion.py` prints.
 """
 
 import ast
@@ -33,7 +33,8 @@ FORWARDS = {
 def digest(function: Callable[..., Any] | None) -> int | None:
     """A checksum of what a function does, whatever its comments, docstring and layout. None without its source."""
     try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]  # type: ignore[union-attr]
+        source = inspect.getsource(function.__code__)  # type: ignore[union-attr]
+        definition = ast.parse(f"if True:\n{textwrap.indent(source, ' ')}").body[0].body[0]  # type: ignore[attr-defined]
     except (AttributeError, OSError, SyntaxError):
         return None
     if isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition):

@@ -8,7 +8,13 @@ from torch.nn.modules import module as hooks
 
 Published = list[tuple[str, Callable[..., Any]]]
 
-TORCH_LAYERS = (nn.Linear, nn.Sequential, nn.SiLU, nn.Sigmoid)
+TORCH_LAYERS = (nn.Conv2d, nn.LayerNorm, nn.GELU, nn.AdaptiveAvgPool2d, nn.Linear, nn.Sequential, nn.SiLU, nn.Sigmoid)
+# Torch's own methods, to notice when a program puts others in their place.
+TORCH_METHODS = [
+    method
+    for method in (nn.Conv2d._conv_forward, *(cls.forward for cls in TORCH_LAYERS))
+    if method.__globals__["__name__"].startswith("torch.nn.")
+]
 LAB_LAYERS = ["Pointwise", "GELU", "Depthwise", "GELU", "ChannelAttention", "Pointwise"]
 GATE_LAYERS = ["Mean", "Pointwise", "SiLU", "Pointwise", "Sigmoid"]
 
@@ -18,20 +24,27 @@ def kind(layer: Any, published: Published) -> str | None:
     if _is_intercepted(layer):
         return None
     cls = type(layer)
+    if cls in TORCH_LAYERS:
+        return _torch_kind(layer) if cls.forward in TORCH_METHODS else None
+    for name, forward in published:
+        if cls.forward is forward:
+            return name if _has_published_parts(name, layer, published) else None
+    return None
+
+
+def _torch_kind(layer: Any) -> str | None:
+    cls = type(layer)
     if cls is nn.Conv2d:
-        return _conv_kind(layer)
+        return (
+            _conv_kind(layer) if cls._conv_forward in TORCH_METHODS and "_conv_forward" not in layer.__dict__ else None
+        )
     if cls is nn.LayerNorm:
         return "LayerNorm" if len(layer.normalized_shape) == 1 and layer.bias is not None else None
     if cls is nn.GELU:
         return "GELU" if layer.approximate == "none" else None
     if cls is nn.AdaptiveAvgPool2d:
         return "Mean" if layer.output_size == 1 else None
-    if cls in TORCH_LAYERS:
-        return cls.__name__
-    for name, forward in published:
-        if cls.forward is forward:
-            return name if _has_published_parts(name, layer, published) else None
-    return None
+    return cls.__name__
 
 
 def _has_published_parts(name: str, layer: Any, published: Published) -> bool:
@@ -39,8 +52,8 @@ def _has_published_parts(name: str, layer: Any, published: Published) -> bool:
         return [kind(part, published) for part in layers] == list(kinds)
 
     if name == "MA":
-        square = are([layer.qkv, layer.proj], "Linear", "Linear") and layer.proj.in_features == layer.qkv.in_features
-        return square and layer.proj.bias is not None
+        linear = are([layer.qkv, layer.proj], "Linear", "Linear") and layer.proj.bias is not None
+        return linear and layer.qkv.out_features == 3 * layer.proj.in_features == 3 * layer.qkv.in_features
     if name == "MSConvStar":
         return are([layer.fc1, layer.dwconv, layer.fc2], "Pointwise", "MSConv", "Pointwise")
     if name == "MSConv":

@@ -179,6 +179,8 @@ def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
 
 
 def forward(x: Tensor, filters: Filters) -> Tensor:
+    if sum(filters.groups.widths) != x.shape[1]:
+        raise ValueError(f"filters for {sum(filters.groups.widths)} channels do not fit the input {tuple(x.shape)}")
     y = new_planes(x, x.shape[1])
     kernels(filters.groups)[0](x, filters.values, y, scratch_space(x.shape[1], ROWS, LANES))
     return y

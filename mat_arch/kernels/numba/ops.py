@@ -68,6 +68,8 @@ def _operator(
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError('the numba back end has no second derivatives: build MAT with backend="torch"')
         x, *saved = ctx.saved_tensors
         dx, *dparameters = gradient(grads[0], x, saved[: ctx.count], saved[ctx.count :], *ctx.settings)
         return dx, dparameters, grads[0] if ctx.has_residual else None, *[None] * len(ctx.settings)

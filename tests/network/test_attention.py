@@ -1,0 +1,91 @@
+import random
+
+import pytest
+import torch
+
+from mat_arch import MAT
+from mat_arch.archs import mat_arch as arch
+from mat_arch.errors import InputError
+from mat_arch.kernels import numba
+from tests import brute_force
+from tests.network.compare import assert_agree, error, image, lively
+from tests.tiny import TINY
+
+BACKENDS = {"torch": arch.multi_range_attention, "numba": numba.attention}
+
+
+def differentiate(attention, qkv, biases, *settings, dtype=torch.float32):
+    qkv, *biases = leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (qkv, *biases)]
+    y = attention(qkv, biases, *settings)
+    grads = torch.autograd.grad(y, leaves, torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(dtype))
+    return {"output": y, **dict(enumerate(grads))}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_back_ends_agree_with_a_loop_over_pixels(seed):
+    """Sides from the least that the windows allow, so most sub-grids are of unequal length and all border."""
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    sizes = [draw.choice([3, 5, 7]) for _ in range(draw.randint(1, 3))]
+    dilations = [draw.randint(1, 18 // size) for size in sizes]
+    least = max(size * dilation for size, dilation in zip(sizes, dilations, strict=True))
+    per_range, dim = draw.randint(1, 2), draw.choice([10, 26])
+    heads = per_range * len(sizes)
+    qkv = torch.randn(draw.randint(1, 2), least + draw.choice([0, 1, 4]), least + draw.randint(0, 19), 3 * heads * dim)
+    biases = [torch.randn(per_range, 2 * size - 1, 2 * size - 1) for size in sizes] if seed % 4 else []
+    arguments = (qkv, biases, sizes, dilations, heads, draw.uniform(0.1, 0.6))
+    expected = differentiate(brute_force.attention, *arguments, dtype=torch.float64)
+    for attention in BACKENDS.values():
+        assert_agree(differentiate(attention, *arguments), expected, output=5e-6, grad=5e-6)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "size", "dilation"), [(91, 5, 3, 1), (170, 7, 3, 2), (4, 5, 1, 2), (57, 60, 3, 19)]
+)
+def test_tall_images_a_range_of_one_and_dilations_wider_than_a_vector(height, width, size, dilation, monkeypatch):
+    monkeypatch.setattr(arch, "CHUNK_LOGITS", 10_000)
+    torch.manual_seed(0)
+    arguments = (
+        torch.randn(1, height, width, 30),
+        [torch.randn(1, 2 * size - 1, 2 * size - 1)],
+        [size],
+        [dilation],
+        1,
+        0.3,
+    )
+    expected = brute_force.attention(*arguments)
+    for attention in BACKENDS.values():
+        assert error(attention(*arguments), expected) < 5e-6
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_far_beyond_the_range_of_exp(backend):
+    torch.manual_seed(0)
+    arguments = (torch.randn(1, 11, 19, 30) * 12, [torch.randn(1, 9, 9) * 100], [5], [2], 1, 1.0)
+    expected = differentiate(brute_force.attention, *arguments, dtype=torch.float64)
+    # Logits reach 2,000, where fp32's own spacing is 1e-4.
+    assert_agree(differentiate(BACKENDS[backend], *arguments), expected, output=1e-3, grad=1e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_pixel_depends_on_exactly_its_window(backend):
+    qkv = torch.randn(1, 12, 23, 30, requires_grad=True)
+    BACKENDS[backend](qkv, [], [3], [4], 1, 0.3)[0, 1, 9].sum().backward()
+    seen = qkv.grad[0].abs().sum(2).nonzero().tolist()
+    assert seen == [[y, x] for y in (1, 5, 9) for x in (5, 9, 13)]
+
+
+def test_the_window_rule_is_nattens():
+    pytest.importorskip("natten")
+    x = image(1, 3, 65, 70)
+    with torch.no_grad():
+        theirs, ours = (lively(backend, rel_pos_bias=False)(x) for backend in ("natten", "torch"))
+    assert error(ours, theirs) < 2e-6
+
+
+def test_a_back_end_asked_for_by_name_says_why_it_cannot_run():
+    with pytest.raises(InputError, match=r"numba.*float64"):
+        MAT(**TINY, backend="numba").double()(image(1, 3, 8, 8).double())
+    if not hasattr(pytest.importorskip("natten.functional"), "na2d_qk"):
+        with pytest.raises(InputError, match="rel_pos_bias: false"):
+            MAT(**TINY, backend="natten")(image(1, 3, 8, 8))

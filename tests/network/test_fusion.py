@@ -1,0 +1,158 @@
+"""Fusion never hides a layer that was edited, replaced or hooked."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from mat_arch.archs import mat_arch as arch
+from mat_arch.errors import InputError
+from mat_arch.kernels import edits
+from tests.network.compare import assert_agree, error, image, lively, results
+
+X = image(1, 3, 64, 65)
+
+
+def test_the_recorded_digests_are_those_of_the_arch_file():
+    recorded = edits.OPERATIONS | {f"{name}.forward": value for name, value in edits.FORWARDS.items()}
+    actual = {name: edits.digest(edits.find(vars(arch), name)) for name in recorded}
+    assert {name: f"0x{value:08X}" for name, value in actual.items() if value != recorded[name]} == {}
+
+
+def operators(net):
+    with torch.profiler.profile() as profile, torch.no_grad():
+        net(X)
+    return {event.key: event.count for event in profile.key_averages()}
+
+
+def test_an_untouched_network_is_fused_throughout():
+    counts = operators(lively("auto"))
+    fused = {key.partition("::")[2]: count for key, count in counts.items() if key.startswith("mat_arch_numba")}
+    assert fused == {"conv": 4, "local_block": 1, "attention_block": 2, "star_block": 2}
+    assert "aten::conv2d" not in counts
+
+
+def assert_takes_effect(change, cls=arch.MAT, backend="numba"):
+    fast, plain = lively(backend, cls), lively("torch", cls)
+    for net in (fast, plain):
+        torch.manual_seed(3)
+        change(net)
+    expected = results(plain, X)
+    assert error(expected["output"], lively("torch")(X)) > 5e-5, "the change is too slight to show"
+    assert_agree(results(fast, X), expected)
+
+
+def test_a_hook_on_any_layer_runs():
+    names = [
+        name
+        for name, layer in lively("torch").named_modules()
+        if not isinstance(layer, nn.ModuleList | nn.ParameterList)
+    ]
+    for name in names:
+        for register in ("register_forward_hook", "register_forward_pre_hook"):
+            net, calls = lively("numba"), []
+            getattr(net.get_submodule(name), register)(lambda *_, calls=calls: calls.append(1))
+            with torch.no_grad():
+                net(X)
+            assert calls == [1], name
+
+
+def test_backward_hooks_and_hooks_on_all_modules_run():
+    net, seen = lively("numba"), []
+    fc1 = net.body[0].mabs[0].ffn.fc1
+    with fc1.register_full_backward_hook(lambda layer, *_: seen.append(layer)):
+        results(net, X)
+    assert seen == [fc1]
+    with nn.modules.module.register_module_forward_hook(lambda layer, *_: seen.append(layer)):
+        net(X)
+    assert seen.count(fc1) == 2
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Tripled(nn.Module):
+    def forward(self, weight):
+        return 3 * weight
+
+
+def block(net):
+    return net.body[0].mabs[1]
+
+
+CHANGES = {
+    "hook": lambda net: block(net).attn.qkv.register_forward_hook(lambda layer, x, y: 2 * y),
+    "other norm": lambda net: setattr(block(net), "norm1", nn.RMSNorm(20)),
+    "norm without bias": lambda net: setattr(block(net), "norm2", nn.LayerNorm(20, bias=False)),
+    "epsilon": lambda net: setattr(block(net).norm2, "eps", 1.0),
+    "subclass": lambda net: setattr(block(net).attn, "proj", Doubled(20, 20)),
+    "instance forward": lambda net: setattr(block(net).ffn.dwconv, "forward", lambda x: x),
+    "activation": lambda net: net.body[0].lab.net.__setitem__(1, nn.ReLU()),
+    "extra layer": lambda net: net.body[0].lab.net.append(nn.Tanh()),
+    "padding mode": lambda net: setattr(net.body[0].conv, "padding_mode", "reflect"),
+    "dilated filter": lambda net: block(net).ffn.dwconv.proj.__setitem__(1, nn.Conv2d(10, 10, 3, 1, 2, 2, 10)),
+    "larger filter": lambda net: block(net).ffn.dwconv.proj.__setitem__(0, nn.Conv2d(10, 10, 3, 1, 1, 1, 10)),
+    "wider fc1": lambda net: setattr(block(net).ffn, "fc1", nn.Conv2d(20, 40, 3, padding=1)),
+    "dilations": lambda net: setattr(block(net).attn, "dilations", [7, 5]),
+    "parametrization": lambda net: nn.utils.parametrize.register_parametrization(
+        block(net).ffn.fc2, "weight", Tripled()
+    ),
+    "residual of another shape": lambda net: setattr(net, "conv_afterbody", nn.Conv2d(20, 1, 3, padding=1)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_a_built_network_takes_effect(name):
+    assert_takes_effect(CHANGES[name])
+
+
+@pytest.mark.parametrize(
+    ("cls", "method"), [(arch.MSConv, "forward"), (nn.LayerNorm, "forward"), (nn.Conv2d, "_conv_forward")]
+)
+def test_a_patched_class_takes_effect(cls, method, monkeypatch):
+    fast, plain = lively("numba"), lively("torch")
+    original = getattr(cls, method)
+    monkeypatch.setattr(cls, method, lambda *arguments: 0.5 * original(*arguments))
+    assert_agree(results(fast, X), results(plain, X))
+
+
+def edited_copy(folder, old, new):
+    source = Path(arch.__file__).read_text(encoding="utf-8")
+    assert source.count(old) == 1
+    (folder / "copy.py").write_text(source.replace(old, new), encoding="utf-8")
+    spec = importlib.util.spec_from_file_location("mat_arch.copy", folder / "copy.py")  # a name that registers nothing
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.MAT
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("F.gelu(gate)", "F.relu(gate)"),
+        ("return x * self.attention(x)", "return x + self.attention(x)"),
+        ("return x + self.net(x)", "return x - self.net(x)"),
+        ("return self.proj(x)", "return self.proj(x) / 2"),
+        ("return x + torch.cat(", "return torch.cat("),
+        ("self.norm2, self.ffn, residual=x", "self.norm2, self.ffn, residual=x / 2"),
+    ],
+)
+def test_an_edit_to_a_layer_in_the_file_takes_effect(old, new, tmp_path):
+    assert_takes_effect(lambda net: None, edited_copy(tmp_path, old, new))
+
+
+def test_an_edit_to_the_window_rule_takes_effect_with_a_warning(tmp_path):
+    cls = edited_copy(tmp_path, "position - size // 2 * dilation", "position")
+    with pytest.warns(UserWarning, match="window_starts"):
+        assert_takes_effect(lambda net: None, cls, "auto")
+    with pytest.raises(InputError, match="window_starts"):
+        cls(backend="numba")
+
+
+def test_a_comment_or_docstring_costs_no_speed(tmp_path):
+    cls = edited_copy(tmp_path, "return x + self.net(x)", '"""Mine."""\n        return (x +\n self.net(x))  # mine')
+    assert operators(lively("auto", cls))["mat_arch_numba::local_block"] == 1

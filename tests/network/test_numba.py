@@ -1,0 +1,199 @@
+"""The fused CPU kernels against the plain layers, and what they need from the process around them."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mat_arch.kernels.numba import activation, blocks, memory, ops
+from mat_arch.kernels.numba.simd import HAS_BF16
+from tests.network.compare import assert_agree, error, image, lively, results
+from tests.tiny import ROOT
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Every buffer starts as NaN, so a kernel that trusts padding or skips a pixel shows."""
+    take, empty = memory.POOL.take, torch.empty
+    monkeypatch.setattr(memory.POOL, "take", lambda *arguments: take(*arguments).fill_(torch.nan))
+    monkeypatch.setattr(torch, "empty", lambda *shape, **keys: empty(*shape, **keys).fill_(torch.nan))
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "config"),
+    [
+        ((1, 3, 64, 64), 1, {}),
+        ((3, 3, 67, 81), 2, {"upscale": 3, "qkv_bias": False}),
+        ((2, 3, 65, 79), 7, {"upsampler": "pixelshuffle", "rel_pos_bias": False, "img_range": 255}),
+        ((1, 3, 70, 66), 3, {"mlp_ratio": 3.5, "dw_sizes": [5, 1, 9], "expanded_ratio": 3.35, "local_dwconv": 1}),
+    ],
+)
+def test_outputs_and_every_gradient_are_those_of_the_plain_layers(shape, count, config, threads, poisoned):
+    x = image(*shape)
+    expected = results(lively("torch", **config).double(), x.double())
+    threads(count)
+    net = lively("numba", **config)
+    assert_agree(results(net, x), expected)
+    with torch.inference_mode():
+        assert error(net(x), expected["output"]) < 2e-5
+
+
+@pytest.mark.parametrize("height", [64, 66, 76, 77, 101])
+def test_inference_in_bands_gives_the_bits_of_the_whole(height, monkeypatch, poisoned):
+    monkeypatch.setattr(blocks, "BAND", 25)
+    net, x = lively("numba"), image(2, 3, height, 64)
+    whole = net(x)
+    with torch.no_grad():
+        assert torch.equal(net(x), whole)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_gradients_repeat_bit_for_bit(count, threads):
+    threads(count)
+    net, x = lively("numba"), image(3, 3, 65, 70)
+    first, *others = (results(net, x) for _ in range(4))
+    assert all(torch.equal(first[name], again[name]) for again in others for name in first)
+
+
+def test_gelu_is_the_exact_one():
+    x = torch.cat([torch.linspace(-9, 9, 100_000), torch.tensor([-1e30, -1e4, 1e4, 1e30])]).view(1, 1, 1, -1)
+    wide = x.double().requires_grad_()
+    expected = torch.nn.functional.gelu(wide)
+    (slope,) = torch.autograd.grad(expected.sum(), wide)
+    assert torch.allclose(activation.forward(x)[0].double(), expected, rtol=2e-7, atol=2e-7)
+    assert torch.allclose(activation.backward(torch.ones_like(x), torch.zeros(1, 1), x).double(), slope, atol=4e-7)
+
+
+def test_nan_is_not_swallowed():
+    net = lively("numba")
+    net.body[0].mabs[1].attn.rpb[0].data[0, 2, 2] = torch.nan
+    assert net(image(1, 3, 64, 64)).isnan().all()
+
+
+def test_bf16_is_close_and_is_used_where_the_cpu_has_it(poisoned):
+    net, x = lively("numba", expanded_ratio=1.05), image(2, 3, 65, 70)
+    exact = results(net, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = results(net, x)
+    assert_agree(rounded, exact, output=2**-8, grad=2**-5)
+    assert torch.equal(rounded["output"], exact["output"]) != HAS_BF16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_of_half_precision(dtype):
+    x = image(1, 3, 64, 64)
+    y = lively("numba").to(dtype)(x.to(dtype))
+    assert y.dtype == dtype
+    assert error(y, lively("torch")(x)) < 4 * torch.finfo(dtype).eps
+
+
+def test_channels_last_weights_and_frozen_layers():
+    nets = [lively(backend).to(memory_format=torch.channels_last) for backend in ("numba", "torch")]
+    for net in nets:
+        net.body[0].lab.requires_grad_(False)
+    assert_agree(*(results(net, image(2, 3, 64, 65)) for net in nets))
+
+
+def test_compiles_as_one_graph():
+    net, x = lively("auto"), image(2, 3, 64, 70)
+    expected = results(net, x)
+    net.compile(fullgraph=True)
+    assert_agree(results(net, x), expected)
+    with torch.no_grad():
+        assert error(net(x[:, :, :50, :67]), lively("torch")(x[:, :, :50, :67])) < 2e-5
+
+
+def test_second_derivatives_are_refused_and_not_silently_zero():
+    x = image(1, 3, 64, 64).requires_grad_()
+    with pytest.raises(NotImplementedError, match='backend="torch"'):
+        torch.autograd.grad(lively("numba")(x).sum(), x, create_graph=True)
+
+
+def test_an_operator_keeps_torchs_contract():
+    x, *parameters = (torch.randn(shape, requires_grad=True) for shape in [(2, 5, 7, 19), (4, 5, 3, 3), (4,)])
+    torch.library.opcheck(ops.conv, (x, parameters, None, [1], 1.0, 0.0, False, True))
+
+
+def test_python_threads_may_share_a_network():
+    net, images = lively("numba"), [image(1, 3, 64 + i % 2, 64) * i for i in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(torch.no_grad()(net), images))
+    assert all(error(y, net(x)) < 1e-6 for x, y in zip(images, together, strict=True))
+
+
+def test_kernels_run_on_several_threads_in_a_forked_process(threads):
+    threads(2)
+    x = torch.randn(1, 2, 5, 7)
+    expected = activation.forward(x)[0].clone()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(not torch.equal(activation.forward(x)[0], expected)), daemon=True
+    )
+    child.start()
+    child.join(300)
+    assert child.exitcode == 0
+
+
+def test_memory_is_used_again_but_never_while_a_tensor_holds_it():
+    pool = memory.Pool()
+    first = pool.take(1000, 0)
+    address, view = first.data_ptr(), first[10:]
+    del first
+    assert pool.take(1000, 0).data_ptr() != address
+    del view
+    assert pool.take(1000, 0).data_ptr() == address
+
+
+def test_idle_memory_stays_bounded_when_sizes_keep_changing():
+    pool = memory.Pool()
+    for size in range(1000, 1100):
+        pool.take(size, 0)
+    pool.take(memory.LARGE, 0)
+    assert sum(buffer.size for buffers in pool.free.values() for buffer in buffers) <= 2 * 1100
+
+
+def run_python(code, cwd=ROOT, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+GELU_OF_ONE = """
+import torch
+from mat_arch.kernels.numba import activation
+print(f"{activation.forward(torch.ones(1, 1, 1, 1))[0].item():.5f}", activation.activate.compiled.cache_hits)
+"""
+
+
+def test_compiled_code_is_kept_on_disk_and_runs_where_nothing_can_be_written(tmp_path):
+    package = shutil.copytree(ROOT / "mat_arch", tmp_path / "mat_arch", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "kernels/numba/__pycache__").touch()  # a file in a folder's place stops even root
+    places = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert [run_python(GELU_OF_ONE, tmp_path, **places) for _ in range(2)] == ["0.84134 0\n", "0.84134 1\n"]
+    places["XDG_CACHE_HOME"] = str(package / "__init__.py")
+    assert run_python(GELU_OF_ONE, tmp_path, **places) == "0.84134 0\n"
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="every other test uses 8 lanes here")
+def test_a_cpu_without_avx512_gets_the_same_results():
+    code = """
+from mat_arch.kernels.numba.simd import LANES
+from tests.network.compare import *
+x = image(2, 3, 65, 77)
+assert_agree(results(lively("numba"), x), results(lively("torch"), x))
+print(LANES)
+"""
+    assert run_python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma") == "8\n"
