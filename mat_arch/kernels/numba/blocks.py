@@ -25,21 +25,23 @@ class Settings(NamedTuple):
     keep: bool
 
 
-def _linear(weight: Tensor, bias: Tensor, s: Settings) -> Dense:
+def _linear(parameters: list[Tensor], s: Settings) -> Dense:
+    weight, bias = parameters
     return Dense(weight.reshape(1, len(weight), -1, 1, 1), bias, s.bf16)
 
 
-def _after_norm(gain: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, s: Settings) -> Dense:
+def _after_norm(parameters: list[Tensor], s: Settings) -> Dense:
     """LayerNorm and a linear layer, with the norm's affine part folded into the layer."""
+    gain, shift, weight, bias = parameters
     weight = weight.flatten(1)
-    return _linear(weight * gain, bias + (weight * shift).sum(1), s)._replace(eps=s.eps)
+    return _linear([weight * gain, bias + (weight * shift).sum(1)], s)._replace(eps=s.eps)
 
 
 def _after_norm_backward(
     dy: Tensor, x: Tensor, dresidual: Tensor, parameters: list[Tensor], s: Settings
 ) -> list[Tensor]:
-    gain, shift, weight, bias = parameters
-    dx, dfolded, dbias = dense.backward(dy, x, _after_norm(gain, shift, weight, bias, s), dresidual)
+    gain, shift, weight, _ = parameters
+    dx, dfolded, dbias = dense.backward(dy, x, _after_norm(parameters, s), dresidual)
     weight, dfolded, column = weight.flatten(1), dfolded.view(len(weight), -1), dbias[:, None]
     return [dx, (weight * dfolded).sum(0), (weight * column).sum(0), dfolded * gain + column * shift, dbias]
 
@@ -75,7 +77,7 @@ def attention_backward(dy: Tensor, qkv: Tensor, tables: list[Tensor], kept: list
 
 def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
     """The parameters are the weight and bias of the norm, `qkv` and `proj`, and the position biases."""
-    project, proj, tables = _after_norm(*parameters[:4], s), _linear(*parameters[4:6], s), parameters[6:]
+    project, proj, tables = _after_norm(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
     if s.keep:
         qkv = dense.forward(x, project)
         (attended,) = attention(qkv, tables, s)
@@ -92,7 +94,7 @@ def attention_block_backward(
     dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
 ) -> list[Tensor]:
     qkv, attended = kept
-    dattended, *dproj = dense.backward(dy, attended, _linear(*parameters[4:6], s))
+    dattended, *dproj = dense.backward(dy, attended, _linear(parameters[4:6], s))
     dqkv, *dtables = attention_backward(dattended, qkv, parameters[6:], [], s)
     return [*_after_norm_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
 
@@ -100,12 +102,12 @@ def attention_block_backward(
 def _star(parameters: list[Tensor], s: Settings) -> Dense:
     groups = (len(parameters) - 2) // 2
     filters = depthwise.join(parameters[2 : 2 + groups], parameters[2 + groups :], skip=True)
-    return _linear(*parameters[:2], s)._replace(filters=filters)
+    return _linear(parameters[:2], s)._replace(filters=filters)
 
 
 def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
     """The parameters are the weight and bias of the norm, `fc1` and `fc2`, then MSConv's weights and its biases."""
-    fc1, star = _after_norm(*parameters[:4], s), _star(parameters[4:], s)
+    fc1, star = _after_norm(parameters[:4], s), _star(parameters[4:], s)
     if s.keep:
         hidden = dense.forward(x, fc1)
         return [dense.forward(hidden, star, x), hidden]
@@ -147,7 +149,7 @@ def local_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor
         kept.extend([y] * s.keep)
         return y
 
-    y = keep(activation.forward(keep(dense.forward(x, _linear(*parameters[:2], s))))[0])
+    y = keep(activation.forward(keep(dense.forward(x, _linear(parameters[:2], s))))[0])
     y = keep(depthwise.forward(y, depthwise.join(parameters[2:3], parameters[3:4], skip=False)))
     y, means = activation.forward(y)
     return [dense.forward(y, _gated(means, parameters[4:], s)[0], x), *kept]
@@ -171,4 +173,4 @@ def local_block_backward(
     filters = depthwise.join(parameters[2:3], parameters[3:4], skip=False)
     dactivated, dfilters = depthwise.backward(activation.backward(dfeatures, dmeans, filtered), activated, filters)
     dwidened = activation.backward(dactivated, torch.zeros_like(dmeans), widened)
-    return [*dense.backward(dwidened, x, _linear(*parameters[:2], s), dy), *dfilters, *dgate, dweight, dbias]
+    return [*dense.backward(dwidened, x, _linear(parameters[:2], s), dy), *dfilters, *dgate, dweight, dbias]

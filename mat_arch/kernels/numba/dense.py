@@ -80,7 +80,7 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
             for tap in range(size * size):
                 ty, tx = tap // size, tap % size
                 if star:
-                    gather_filtered(x, b, top, left, filters, panel)
+                    gather_filtered(x, tile, filters, panel)
                     for c in range(depth):
                         put(panel, c, gelu(channel(panel, c)) * channel(panel, depth + c))
                 else:
@@ -135,7 +135,7 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
             b, top, left = locate(x, tile)
             next_b, next_top, next_left = locate(x, tile + 1)
             if star:
-                gather_filtered(x, b, top, left, filters, inputs)
+                gather_filtered(x, tile, filters, inputs)
                 for c in range(depth):
                     (gate, slope), value = gelu_and_slope(channel(inputs, c)), channel(inputs, depth + c)
                     put(inputs, c, gate * value)
@@ -170,11 +170,11 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
                     k = group * OUTPUTS
                     present = min(OUTPUTS, depth - k)
                     for c in range(k, k + present if tap == 0 else 0):
-                        fetch(x, next_b, c, next_top, next_left)
                         fetch(dx, b, c, top, left)
                         if star:
-                            fetch(x, next_b, depth + c, next_top, next_left)
                             fetch(dx, b, depth + c, top, left)
+                        else:
+                            fetch(x, next_b, c, next_top, next_left)
                         if residual.shape[1]:
                             fetch(residual, b, c, top, left)
                     start = get(sums, group, OUTPUTS, ROWS) if tap else full(OUTPUTS, ROWS, 0.0)
@@ -231,7 +231,7 @@ def forward(x: Tensor, layer: Dense, residual: Tensor = NOTHING, y: Tensor | Non
 
 
 def backward(dy: Tensor, x: Tensor, layer: Dense, residual: Tensor = NOTHING) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of `x` plus `residual`, and those of the weight and bias. With filters, it is that of their result."""
+    """The gradients of `x` (or of the filters' result) plus `residual`, of the weight and of the bias."""
     (groups, filters), (sets, outputs, inputs, size, _) = layer.filters, layer.weight.shape
     dx = new_planes(x, x.shape[1])
     sums = thread_sums(sets, size * size, ceil_div(inputs + 1, PIXELS), ceil_div(outputs, OUTPUTS) * OUTPUTS, PIXELS)

@@ -105,11 +105,13 @@ def _filter_group(size: int, first: int, width: int, offset: int, skip: bool) ->
     read_column, reach, taps = _column_reader(size), size // 2, size**2
 
     @step
-    def filter_group(x: View, b: int, top: int, left: int, filters: View, panel: Any) -> None:
+    def filter_group(x: View, tile: int, filters: View, panel: Any) -> None:
+        b, top, left = locate(x, tile)
+        far_b, far_top, far_left = locate(x, tile + 2)
         weights, mask = filters.data + offset, inside(x, top, left)
         for c in range(first, first + width):
             for row in range(-reach, ROWS + reach):
-                prefetch(at(x, (b, c, top + row, left + 2 * LANES)))
+                prefetch(at(x, (far_b, c, far_top + row, far_left)))
             total = full(1, ROWS, weights[taps])
             if skip:
                 total = total + read(x, b, c, top, left, mask)
@@ -126,16 +128,16 @@ def _filter_group_backward(size: int, first: int, width: int, offset: int, skip:
     read_column, reach, taps = _column_reader(size), size // 2, size**2
 
     @step
-    def filter_group_backward(
-        dy: View, x: View, b: int, top: int, left: int, filters: View, dx: View, sums: Any
-    ) -> None:
+    def filter_group_backward(dy: View, x: View, tile: int, filters: View, dx: View, sums: Any) -> None:
         """A column of `dy` meets the flipped weights for `dx`, and the tile of `x` for their gradients."""
+        b, top, left = locate(x, tile)
+        far_b, far_top, far_left = locate(x, tile + 2)
         mask, every = inside(x, top, left), full(1, 1, 0.0) < 1.0
         for c in range(first, first + width):
             for row in range(-reach, ROWS + reach):
-                prefetch(at(dy, (b, c, top + row, left + 2 * LANES)))
-            fetch(x, b, c, top, left + LANES)
-            fetch(dx, b, c, top, left + LANES)
+                prefetch(at(dy, (far_b, c, far_top + row, far_left)))
+            fetch(x, far_b, c, far_top, far_left)
+            fetch(dx, far_b, c, far_top, far_left)
             bias = offset + (c - first) * (taps + 1) + taps
             inputs, centre = transpose(read(x, b, c, top, left, mask)), read(dy, b, c, top, left, mask)
             total = centre if skip else full(1, ROWS, 0.0)
@@ -152,7 +154,7 @@ def _filter_group_backward(size: int, first: int, width: int, offset: int, skip:
 
 @cache
 def gatherer(groups: Groups) -> Any:
-    """The step (x, b, top, left, filters, panel) that puts a tile of the convolution into a panel."""
+    """The step (x, tile, filters, panel) that puts a tile of the convolution into a panel."""
     return _for_each_group(groups, _filter_group)
 
 
@@ -164,7 +166,7 @@ def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
         panel = at(scratch, (part,))
         for tile in share(count_tiles(y), part, parts):
             b, top, left = locate(y, tile)
-            gather_filtered(x, b, top, left, filters, panel)
+            gather_filtered(x, tile, filters, panel)
             mask = inside(y, top, left)
             for c in range(y.shape[1]):
                 write(y, b, c, top, left, mask, channel(panel, c))
@@ -172,8 +174,7 @@ def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
 
     def depthwise_backward(part: int, parts: int, dy: View, x: View, filters: View, dx: View, sums: View) -> None:
         for tile in share(count_tiles(x), part, parts):
-            b, top, left = locate(x, tile)
-            tile_backward(dy, x, b, top, left, filters, dx, at(sums, (part,)))
+            tile_backward(dy, x, tile, filters, dx, at(sums, (part,)))
 
     return Kernel(depthwise, groups), Kernel(depthwise_backward, groups)
 

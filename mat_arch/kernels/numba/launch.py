@@ -14,10 +14,10 @@ import torch
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 from torch import Tensor
 
-from mat_arch.kernels.numba.simd import FEATURES, POINTER
+from mat_arch.kernels.numba.simd import FEATURES, POINTER, operation
 
 # Kernels allocate nothing, so they need no reference counting, and nothing in them raises.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -30,7 +30,7 @@ BUILD = f"{zlib.crc32(SOURCES + str(FEATURES).encode()):08x}"
 OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 OPENMP_OWNER = os.getpid()
 
-step = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
+step: Callable[[Callable[..., Any]], Any] = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class View(NamedTuple):
@@ -79,7 +79,7 @@ class Kernel:
         """A C function of one message: the count of parts claimed so far, the number of parts, and the arguments."""
         function, layout = step(self.function), types.Tuple([types.int64, types.int64, *map(_numba_type, arguments)])
 
-        @intrinsic
+        @operation
         def claim(_: Any, message: Any) -> Any:
             """The message as a tuple, starting with the number of a part that no other thread gets."""
 
@@ -101,7 +101,7 @@ class Kernel:
 
         # A cache file for each variant: processes that add different variants to one file at once corrupt it.
         entry.__qualname__ = self.name
-        compiled = CFunc(entry, ((types.CPointer(types.int64),), types.void), {}, OPTIONS)
+        compiled: Any = CFunc(entry, ((types.CPointer(types.int64),), types.void), {}, OPTIONS)
         with suppress(RuntimeError):  # no folder is writable
             compiled._cache = _Cache(entry)
         compiled.compile()

@@ -173,7 +173,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
 
     @step
     def dots(q: View, scale: float, k: View, t: Tile, table: Any, biased: bool, products: Any) -> Any:
-        """products[key] = scale q · k[key], plus the bias and −∞ outside the window if `biased`. Returns the largest."""
+        """products[key] = scale q · k[key], with the bias and the window's mask if `biased`. Returns the largest."""
         largest = full(QUERIES, 1, -inf)
         for c in range(0, dim, chunk):
             queries, i = read(q, t, t.head * dim + c) * scale, 0
@@ -198,7 +198,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
             total, i = full(QUERIES, chunk, 0.0), 0
             for shift in range(t.shifts):
                 values, mask = keys_at(v, t, t.head * dim + c, shift), get(t.edges, shift, 1, 1) >= 0.0
-                for row in range(t.key_rows):
+                for _ in range(t.key_rows):
                     weight = get(weights, i, QUERIES, 1)
                     total = matmul(weight, load(values, 1, chunk, 0, v.steps[1], mask), total)
                     values, i = values + t.dilation * v.steps[2], i + 1

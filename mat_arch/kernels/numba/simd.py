@@ -14,7 +14,8 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+CHOSEN_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
+FEATURES = (codegen.get_host_cpu_features() if CHOSEN_FEATURES is None else CHOSEN_FEATURES).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8
 HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
@@ -168,7 +169,7 @@ _elementwise(operator.and_, lambda ir, a, b: ir.and_(a, b), BITS)
 type_callable(operator.add)(lambda _: lambda a, b: POINTER if a == POINTER and isinstance(b, types.Integer) else None)
 lower_builtin(operator.add, Pointer, types.Integer)(_lowering(lambda e, pointer, n: e.builder.gep(pointer, [n])))
 
-operation = intrinsic(prefer_literal=True)
+operation: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
 
 
 # Memory
