@@ -10,11 +10,12 @@ from basicsr.utils.registry import DATASET_REGISTRY
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import normalize
 
+from mat_arch.data.detail import most_detailed_patch
 from mat_arch.data.pairs import Pairs
 
 KEYS = frozenset(
     {"dataroot_gt", "dataroot_lq", "io_backend", "meta_info_file", "filename_tmpl", "phase", "scale"}
-    | {"gt_size", "use_hflip", "use_rot", "color", "mean", "std"}
+    | {"gt_size", "use_hflip", "use_rot", "detail_draws", "color", "mean", "std"}
 )
 
 
@@ -34,9 +35,13 @@ class MATPairedDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         opt = self.opt
-        gt, lq = self.pairs.images(index)
-        if opt["phase"] == "train":
-            gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])
+        training, draws = opt["phase"] == "train", opt.get("detail_draws") or 1
+        if training and draws > 1:
+            index, gt, lq = most_detailed_patch(self.pairs, index, draws)
+        else:
+            gt, lq = self.pairs.images(index)
+        if training:
+            gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])  # A patch stays whole.
             gt, lq = augment([gt, lq], opt["use_hflip"], opt["use_rot"])
         gt_path, lq_path = self.pairs.paths(index)
         return {"lq": self._tensor(lq), "gt": self._tensor(gt), "lq_path": lq_path, "gt_path": gt_path}

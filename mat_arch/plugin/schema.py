@@ -144,6 +144,7 @@ TRAIN_DATASET = DATASET | {
     "num_worker_per_gpu": whole(0)(0),
     "use_hflip": FLAG(True),
     "use_rot": FLAG(True),
+    "detail_draws": COUNT,
 }
 
 
