@@ -1,5 +1,6 @@
 """The interpolating start: an untrained MAT-light that is already close to a cubic upscaler."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,12 +8,22 @@ import torch
 _DAMPING = 0.1  # Of the random weights that would drown the interpolation.
 
 
-def cubic_taps(scale: int) -> torch.Tensor:
-    """(scale, 3): Keys' cubic weights of the three nearest pixels, for each output position within a pixel."""
-    distance = ((torch.arange(scale)[:, None] + 0.5) / scale - 0.5 - torch.arange(-1, 2)).abs()
+def _cubic(distance: torch.Tensor) -> torch.Tensor:
+    """Keys' kernel."""
+    distance = distance.abs().clamp(max=2)
     near = 1.5 * distance**3 - 2.5 * distance**2 + 1
     far = -0.5 * distance**3 + 2.5 * distance**2 - 4 * distance + 2
-    taps = torch.where(distance <= 1, near, far)
+    return torch.where(distance <= 1, near, far)
+
+
+def _centres(scale: int) -> torch.Tensor:
+    """Of the output pixels, from the centre of their input pixel."""
+    return (torch.arange(scale) + 0.5) / scale - 0.5
+
+
+def cubic_taps(scale: int) -> torch.Tensor:
+    """(scale, 3): Keys' cubic weights of the three nearest pixels, for each output position within a pixel."""
+    taps = _cubic(_centres(scale)[:, None] - torch.arange(-1, 2))
     return taps / taps.sum(1, keepdim=True)  # The fourth pixel is out of a 3 × 3 kernel's reach.
 
 
@@ -34,3 +45,26 @@ def start_by_interpolating(net: Any) -> None:
     first.bias[:colours] = 0
     # PixelShuffle reads its channels as [colour][row in the pixel][column in the pixel].
     last.weight[:, :colours] = torch.einsum("oc,iy,jx->oijcyx", identity, taps, taps).flatten(0, 2)
+
+
+@torch.no_grad()
+def resample_upsampler(net: Any, state: dict[str, torch.Tensor]) -> bool:
+    """If `state` has the same upsampler for another scale, make `net`'s interpolate that one's output."""
+    last, colours = net.upsampler[0], net.config["num_out_ch"]
+    weight, bias = state.get("upsampler.0.weight"), state.get("upsampler.0.bias")
+    if weight is None or bias is None or weight.shape[1:] != last.weight.shape[1:]:
+        return False
+    old = math.isqrt(len(weight) // colours)
+    if old == net.upscale or len(weight) != colours * old**2:
+        return False
+    steps = torch.arange(-1, 2)
+    # [new position][neighbouring pixel][old position]
+    taps = _cubic(old * (_centres(net.upscale)[:, None, None] - steps[:, None] - _centres(old)))
+    taps /= taps.sum((1, 2), keepdim=True)
+    # [neighbouring pixel][its tap][our tap]. A neighbour's far tap is out of reach, so the nearest stands in.
+    moves = ((steps[:, None] + steps).clamp(-1, 1)[..., None] == steps).float()
+    axis, shares = torch.einsum("inp,nuy->ipuy", taps, moves), taps.sum(1)
+    weight, bias = (each.float().unflatten(0, (colours, old, old)) for each in (weight, bias))
+    last.weight.copy_(torch.einsum("opqcuv,ipuy,jqvx->oijcyx", weight, axis, axis).flatten(0, 2))
+    last.bias.copy_(torch.einsum("opq,ip,jq->oij", bias, shares, shares).flatten())
+    return True

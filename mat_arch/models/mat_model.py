@@ -13,11 +13,11 @@ from basicsr.utils import get_root_logger
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel
 
-from mat_arch.checkpoints import FORMAT_VERSION, write_checkpoint
+from mat_arch.checkpoints import FORMAT_VERSION, read_weights, write_checkpoint
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 from mat_arch.models.distributed import distributed
-from mat_arch.models.interpolating import start_by_interpolating
+from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
 from mat_arch.models.optimizers import build_optimizers, restore_optimizer
 from mat_arch.models.precision import autocast, cuda_math
 from mat_arch.models.schedules import build_scheduler, set_rates
@@ -77,6 +77,9 @@ class MATModel(SRModel):
         get_root_logger().info(f"Loaded {weights.key or 'the weights'} from {load_path}")
         for difference in [] if is_ema else differences:
             get_root_logger().warning(difference)
+        interpolating = differences and self.is_train and self._train.get("init") == "interpolate" and not is_ema
+        if interpolating and resample_upsampler(net, read_weights(load_path, param_key).state):
+            get_root_logger().info("The upsampler starts as the file's, interpolated to this scale.")
 
     def init_training_settings(self) -> None:
         super().init_training_settings()

@@ -1,0 +1,47 @@
+"""Going from one scale to another with `train.init: interpolate`."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from mat_arch import MAT
+from mat_arch.models.interpolating import resample_upsampler
+from tests.tiny import TINY
+from tests.training.harness import run, write_options
+
+
+@pytest.mark.parametrize(("old", "new"), [(2, 3), (2, 4), (3, 4), (4, 2)])
+@torch.no_grad()
+def test_a_resampled_upsampler_gives_the_old_output_resized(old, new):
+    torch.manual_seed(0)
+    source, net = (MAT(**TINY, upscale=scale, backend="torch") for scale in (old, new))
+    weight = source.upsampler[0].weight
+    weight *= F.pad(torch.ones(1, 1), (1, 1, 1, 1))  # Then no tap is out of reach, and the result is exact.
+    assert resample_upsampler(net, source.state_dict())
+    features = torch.randn(1, TINY["num_feat"], 9, 8)
+    # With antialias, torch's cubic is Keys'. It would blur a reduction, so enlarge and then pick the centres.
+    fine = F.interpolate(source.upsampler(features), scale_factor=3 * new, mode="bicubic", antialias=True)
+    step = 3 * old
+    expected = F.avg_pool2d(fine[..., (step - 1) // 2 :, (step - 1) // 2 :], 2 - step % 2, step)
+    inner = ..., slice(new, -new), slice(new, -new)
+    torch.testing.assert_close(net.upsampler(features)[inner], expected[inner], rtol=0, atol=0.01)
+
+
+@torch.no_grad()
+def test_taps_out_of_reach_keep_their_weight():
+    source, net = (MAT(**TINY, upscale=scale, backend="torch") for scale in (2, 4))
+    weight, bias = source.upsampler[0].parameters()
+    weight.copy_(weight[::4].repeat_interleave(4, 0))
+    bias.zero_()
+    resample_upsampler(net, source.state_dict())
+    torch.testing.assert_close(net.upsampler[0].weight.sum((2, 3)), weight[::4].sum((2, 3)).repeat_interleave(16, 0))
+
+
+def test_a_run_starts_from_the_resampled_upsampler_and_so_does_its_ema(tmp_path, whole, weights):
+    settings = f"path:pretrain_network_g={weights}", "path:strict_load_g=false", "train:init=interpolate"
+    file = write_options(tmp_path, scale=3) / "train.yml"
+    done = run(tmp_path, file, *settings, "train:total_iter=1", "train:optim_g:lr=1e-12").succeeded()
+    expected = MAT(**TINY, upscale=3, backend="torch")
+    resample_upsampler(expected, whole.checkpoint()["params"])
+    for entry in "params", "params_ema":
+        torch.testing.assert_close(done.checkpoint()[entry]["upsampler.0.weight"], expected.upsampler[0].weight)
