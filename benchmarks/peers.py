@@ -44,4 +44,9 @@ def swinir_light(height: int, width: int, scale: int = 4) -> nn.Module:
 def srformer_light(height: int, width: int, scale: int = 4) -> nn.Module:
     from spandrel_extra_arches.architectures.SRFormer import SRFormer
 
-    return Padded(SRFormer(img_size=padded_size(height, width, 16), window_size=16, upscale=scale, **LIGHT), 16, scale)
+    # Its constructor takes only square sizes.
+    net, size = SRFormer(img_size=64, window_size=16, upscale=scale, **LIGHT), padded_size(height, width, 16)
+    for block in net.modules():
+        if getattr(block, "attn_mask", None) is not None:
+            block.input_resolution, block.attn_mask = size, block.calculate_mask(size)
+    return Padded(net, 16, scale)

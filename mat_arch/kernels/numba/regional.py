@@ -1,21 +1,15 @@
-"""Regional attention for one range, forward and backward. No attention matrix outlives a tile.
+"""Regional attention for one range, forward and backward, over the tiles of `windows.py`.
 
-A tile is `QUERIES` neighbouring rows of one sub-grid by `LANES` neighbouring columns. Moving the tile by a whole number
-of dilations gives every lane one of its keys in a single load, so the work is a loop over key rows and column shifts,
-with one bias for all lanes. Away from the borders each query meets just its own columns. Near them there are a few
-more shifts, and lanes whose window lacks a shift are masked. Logits are in base 2.
+No attention matrix outlives a tile: the backward pass computes it again. Logits are in base 2.
 """
 
-from functools import cache, lru_cache
+from functools import cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from numba import float32
 from torch import Tensor
 from torch.nn import functional as F
 
-from mat_arch.archs.mat_arch import window_starts
 from mat_arch.kernels.numba.functions import LOG2_E, exp2
 from mat_arch.kernels.numba.launch import Kernel, View, share, step
 from mat_arch.kernels.numba.memory import scratch_space, thread_sums
@@ -23,10 +17,8 @@ from mat_arch.kernels.numba.simd import (
     LANES,
     at,
     at_least,
-    column_numbers,
     full,
     get,
-    lane_numbers,
     load,
     matmul,
     prefetch,
@@ -37,92 +29,19 @@ from mat_arch.kernels.numba.simd import (
     where,
 )
 from mat_arch.kernels.numba.tiles import ceil_div
+from mat_arch.kernels.numba.windows import (
+    QUERIES,
+    Tile,
+    bias_index,
+    fetch_next_keys,
+    fetch_next_queries,
+    keys_at,
+    start_table,
+    tile_at,
+)
 
-QUERIES = 2  # rows that share each load of a key; more would mostly add masked logits
 BAND = 40  # rows of a sub-grid in a task: its keys are still in the L2 cache for the next strip of columns
 MAX_CHUNK = 13  # channels of a head held in registers at once, for each of QUERIES
-
-
-class Tile(NamedTuple):
-    b: int
-    head: int
-    y: int
-    x: int
-    dilation: int
-    size: int
-    mask: Any  # QUERIES × 1: the queries that exist
-    key_y: int  # the union of the rows' windows: its top in pixels, and in dilations from y
-    key_row: int
-    key_rows: int
-    lag: int  # key rows before the second query's window
-    first_shift: int  # the union of the lanes' windows, in dilations from each lane
-    shifts: int
-    fresh: bool  # whether it is the first of a strip of tiles
-    edges: Any  # for each shift, 0 in the lanes whose window holds it and −∞ in the others
-
-
-@step
-def tile_at(
-    q: View,
-    b: int,
-    head: int,
-    y: int,
-    x: int,
-    size: int,
-    dilation: int,
-    rows: View,
-    columns: View,
-    edges: Any,
-    fresh: bool,
-) -> Tile:
-    """`rows` and `columns` hold each window's start, in dilations from its query."""
-    in_row = lane_numbers() < float32(q.shape[3] - x)
-    mask = in_row & (transpose(column_numbers(QUERIES)) * float32(dilation) < float32(q.shape[2] - y))
-    lag = int(rows.data[y + dilation] + 1 - rows.data[y]) if y + dilation < q.shape[2] else 0
-    # Starts fall along an axis, from 0 to 1 − size.
-    first, last = int(columns.data[min(x + LANES, q.shape[3]) - 1]), int(columns.data[x]) + size - 1
-    if fresh:  # else the tile above has left them
-        starts = load(columns.data + x, 1, 1, 0, 0, in_row)
-        for shift in range(first, last + 1):
-            place = float32(shift) - starts
-            put(edges, shift - first, where(in_row & (place >= 0.0) & (place < float32(size)), 0.0, -inf))
-    key_y = y + int(rows.data[y]) * dilation
-    return Tile(
-        b,
-        head,
-        y,
-        x,
-        dilation,
-        size,
-        mask,
-        key_y,
-        int(rows.data[y]),
-        size + lag,
-        lag,
-        first,
-        last + 1 - first,
-        fresh,
-        edges,
-    )
-
-
-@step
-def keys_at(k: View, t: Tile, c: int, shift: int) -> Any:
-    """The address of the tile's first row of keys."""
-    return at(k, (t.b, c, t.key_y, t.x + (t.first_shift + shift) * t.dilation))
-
-
-@step
-def bias_index(t: Tile, row: int) -> tuple[int, int]:
-    """Where the first query's biases for a key row start in a head's table, and how far on the second query's do.
-
-    A query that does not see the row gets the table's extra row of −∞.
-    """
-    span = 2 * t.size - 1
-    offset = t.key_row + row + t.size - 1
-    first = offset if row < t.size else span
-    second = offset - 1 if row >= t.lag and offset > 0 else span
-    return first * span + t.first_shift + t.size - 1, (second - first) * span
 
 
 @step
@@ -138,24 +57,26 @@ def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
 
 
 @step
-def fetch_rows(image: View, t: Tile, dim: int, y: int, rows: int, x: int) -> None:
-    """Prefetch a head's channels at column `x` of some rows of the sub-grid."""
-    for row in range(rows):
-        for c in range(t.head * dim, (t.head + 1) * dim):
-            prefetch(at(image, (t.b, c, y + row * t.dilation, x)))
+def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any) -> Any:
+    """Turn `logits` into weights, and `grads` from the probabilities' gradients into the logits'.
 
-
-@step
-def fetch_next_queries(q: View, t: Tile, dim: int) -> None:
-    fetch_rows(q, t, dim, t.y, QUERIES, t.x + LANES)
-
-
-@step
-def fetch_next_keys(k: View, t: Tile, dim: int) -> None:
-    """The keys that the strip to the right adds, in the rows that this tile adds."""
-    old = 0 if t.fresh else t.key_rows - QUERIES
-    right = t.x + (t.first_shift + t.shifts - 1) * t.dilation + 2 * LANES - 1
-    fetch_rows(k, t, dim, t.key_y + old * t.dilation, t.key_rows - old, right)
+    Returns the factor that makes probabilities of the weights.
+    """
+    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries that do not exist weigh nothing
+    norm, mean, every = where(t.mask, 1.0 / total, 0.0), full(QUERIES, 1, 0.0), full(1, 1, 0.0) < 1.0
+    for shift in range(t.shifts):
+        partial = full(QUERIES, 1, 0.0)
+        for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
+            partial = partial + get(logits, i, QUERIES, 1) * get(grads, i, QUERIES, 1)
+        mean = mean + partial * norm
+    for row in range(t.key_rows):
+        first, second = bias_index(t, row)
+        for shift in range(t.shifts):
+            i, sums = shift * t.key_rows + row, dtable + (first + shift) * LANES
+            grad = get(logits, i, QUERIES, 1) * norm * (get(grads, i, QUERIES, 1) - mean)
+            put(grads, i, grad)
+            store(sums, load(sums, QUERIES, 1, second * LANES, 0, every) + grad, second * LANES, 0, every)
+    return norm
 
 
 @cache
@@ -299,36 +220,6 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
                     spread(weights, dout, norm, t, dv)
 
     return Kernel(attend, dim), Kernel(attend_backward, dim)
-
-
-@step
-def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any) -> Any:
-    """Turn `logits` into weights, and `grads` from the probabilities' gradients into the logits'.
-
-    Returns the factor that makes probabilities of the weights.
-    """
-    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries that do not exist weigh nothing
-    norm, mean, every = where(t.mask, 1.0 / total, 0.0), full(QUERIES, 1, 0.0), full(1, 1, 0.0) < 1.0
-    for shift in range(t.shifts):
-        partial = full(QUERIES, 1, 0.0)
-        for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-            partial = partial + get(logits, i, QUERIES, 1) * get(grads, i, QUERIES, 1)
-        mean = mean + partial * norm
-    for row in range(t.key_rows):
-        first, second = bias_index(t, row)
-        for shift in range(t.shifts):
-            i, sums = shift * t.key_rows + row, dtable + (first + shift) * LANES
-            grad = get(logits, i, QUERIES, 1) * norm * (get(grads, i, QUERIES, 1) - mean)
-            put(grads, i, grad)
-            store(sums, load(sums, QUERIES, 1, second * LANES, 0, every) + grad, second * LANES, 0, every)
-    return norm
-
-
-@lru_cache(64)
-def start_table(length: int, size: int, dilation: int) -> Tensor:
-    """Each window's start, in dilations from its query."""
-    cpu = torch.device("cpu")
-    return ((window_starts(length, size, dilation, cpu) - torch.arange(length, device=cpu)) // dilation).float()
 
 
 def _prepare(qkv: Tensor, bias: Tensor, dilation: int, scale: float) -> tuple[tuple[Kernel, Kernel], tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 CHOSEN_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 FEATURES = (codegen.get_host_cpu_features() if CHOSEN_FEATURES is None else CHOSEN_FEATURES).split(",")
-LANES = 16 if "+avx512f" in FEATURES else 8
+LANES = 16 if "+avx512dq" in FEATURES else 8
 HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
 FLOAT, INT, BYTE, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(8), ir.IntType(1)

@@ -1,0 +1,1 @@
+"""MAT beside its peers on a CPU. Run `python -m benchmarks.cpu`."""

@@ -1,0 +1,144 @@
+"""One network on one input, in a process of its own so that its memory and libraries are its alone."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+OLD_NATTEN = Path(__file__).parents[2] / "build" / "natten-0.17.5"
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+MAT, MAT_BF16, MAT_TORCH, PUBLISHED = "MAT", "MAT, bf16", "MAT, torch back end", "MAT on NATTEN 0.17.5"
+SWINIR, SWINIR_COMPILED, SWINIR_ONNX = "SwinIR-light", "SwinIR-light, compiled", "SwinIR-light, ONNX Runtime"
+SRFORMER = "SRFormer-light"
+
+
+class Case(NamedTuple):
+    width: int
+    height: int
+    contestants: tuple[str, ...]
+    batch: int = 1
+    train: bool = False
+    classical: bool = False
+    threads: int = 2
+    avx2: bool = False
+
+    def __str__(self) -> str:
+        notes = {"batch of " + str(self.batch): self.batch > 1, "1 thread": self.threads == 1, "AVX2": self.avx2}
+        parts = ["MAT" if self.classical else "MAT-light", "training" if self.train else "inference"]
+        return ", ".join([*parts, f"{self.width} × {self.height}", *(note for note in notes if notes[note])])
+
+
+def build(name: str, case: Case) -> Callable[[], object]:
+    """A function that does one inference or one whole training step."""
+    if name == PUBLISHED:
+        if not OLD_NATTEN.exists():
+            raise ImportError("build it with benchmarks/build_natten.sh")
+        sys.path.insert(0, str(OLD_NATTEN))
+    import torch
+
+    import mat_arch
+    from benchmarks import peers
+
+    torch.set_num_threads(case.threads)
+    torch.manual_seed(0)
+    if name.startswith(MAT):
+        backend = {MAT_TORCH: "torch", PUBLISHED: "natten"}.get(name, "auto")
+        net = mat_arch.MAT(**(peers.CLASSICAL if case.classical else {}), upscale=4, backend=backend)
+    else:
+        net = (peers.srformer_light if name == SRFORMER else peers.swinir_light)(case.height, case.width)
+    net.train(case.train)
+    x = torch.rand(case.batch, 3, case.height, case.width)
+
+    if name == SWINIR_ONNX:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = case.threads
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            torch.onnx.export(net, (x,), f"{folder}/net.onnx", input_names=["x"], dynamo=False)
+            session = onnxruntime.InferenceSession(f"{folder}/net.onnx", options)
+        return lambda: session.run(None, {"x": x.numpy()})
+    if name == SWINIR_COMPILED:
+        net.compile()
+    forward = torch.autocast("cpu", torch.bfloat16, enabled=name == MAT_BF16)(net)
+    if not case.train:
+        return torch.no_grad()(lambda: forward(x))
+
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    truth = torch.rand(case.batch, 3, 4 * case.height, 4 * case.width)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.l1_loss(forward(x), truth).backward()
+        optimizer.step()
+
+    return step
+
+
+def serve(name: str, case: Case, pipe) -> None:
+    """Answer each message with the seconds of one call, and the bytes that the calls have added to the process."""
+    os.environ.update(AVX2 if case.avx2 else {})
+    warnings.simplefilter("ignore")
+    try:
+        call = build(name, case)
+    except ImportError as error:
+        return pipe.send(str(error))
+    before = psutil.Process().memory_info().rss
+    pipe.send(None)
+    while pipe.recv():
+        start = time.perf_counter()
+        call()
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        pipe.send((seconds, peak - before, peak))
+
+
+class Contestant:
+    def __init__(self, name: str, case: Case) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.name, self.seconds = name, []
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(name, case, theirs))
+        self.process.start()
+
+    def call(self) -> None:
+        self.pipe.send(True)
+        seconds, self.added, self.peak = self.pipe.recv()
+        self.seconds.append(seconds)
+
+
+def race(case: Case, rounds: int, budget: float) -> list[Contestant]:
+    """After one call to warm up, the contestants take turns. Each stops early once it has used `budget` seconds."""
+    started, running = [Contestant(name, case) for name in case.contestants], []
+    try:
+        for contestant in started:
+            if missing := contestant.pipe.recv():
+                print(f"skipped {contestant.name}: {missing}")
+            else:
+                running.append(contestant)
+        for contestant in running:
+            contestant.call()
+            contestant.seconds.clear()
+        for _ in range(rounds):
+            for contestant in running:
+                if sum(contestant.seconds) < budget:
+                    contestant.call()
+    finally:
+        for contestant in started:
+            contestant.process.kill()
+    return running
