@@ -7,6 +7,10 @@ from torch import nn
 from mat_arch.checkpoints import Weights, read_weights
 from mat_arch.errors import InputError
 
+# By kernel_sizes. Dilations leave no trace in a state dict, and the authors' files hold nothing else.
+_PUBLISHED_DILATIONS = {(7, 9, 11): [[1, 1, 1], [9, 7, 5]], (13, 15, 17): [[1, 1, 1], [4, 4, 3]]}
+from mat_arch.weights import NAMES_HINT, locate
+
 
 def fitted_weights(
     net: nn.Module, path: Path, key: str | None, strict: bool, whole: bool = False, resuming: bool = False
@@ -15,10 +19,10 @@ def fitted_weights(
 
     With `whole`, no layer may be left as it is. `resuming` only changes the advice.
     """
-    if not path.is_file():
+    if not locate(path).is_file():
         raise InputError(
             f"{path}: no such file. Point path.pretrain_network_g at the weights, or first train the run that makes "
-            "them. docs/testing.md says where the published ones are."
+            f"them. {NAMES_HINT} docs/weights.md says where the authors' are."
         )
     weights = read_weights(path, key)
     wanted, stored, config = net.state_dict(), weights.config or {}, getattr(net, "config", {})
@@ -30,6 +34,12 @@ def fitted_weights(
         for name, value in config.items()
         if stored.get(name, value) != value
     ]
+    published = _PUBLISHED_DILATIONS.get(tuple(config.get("kernel_sizes", ())))
+    if not stored and published and config["dilations"] != published:
+        differences.append(
+            f"dilations is {config['dilations']} in network_g, and a file that records none is taken to have the "
+            f"published {published}"
+        )
     for name in [name for name in wanted if name not in fitting]:
         found = list(weights.state[name].shape) if name in weights.state else "nothing"
         differences.append(f"{name} is not loaded: it needs {list(wanted[name].shape)}, and the file has {found}")

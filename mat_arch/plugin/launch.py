@@ -59,7 +59,7 @@ def _from_slurm(port: int | None) -> dict[str, str]:
 
 
 def from_first_rank(value: T) -> T:
-    """The value that rank 0 passed."""
+    """The value that rank 0 passed. The other ranks wait for it."""
     box: list[Any] = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(box)

@@ -5,13 +5,12 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import yaml
 from basicsr.models import build_model
 from basicsr.utils import get_root_logger, set_random_seed
@@ -22,7 +21,7 @@ from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 from mat_arch.models.scores import score_table, write_scores
 from mat_arch.models.weights import fitted_weights
-from mat_arch.plugin.launch import launched
+from mat_arch.plugin.launch import from_first_rank, launched
 from mat_arch.plugin.option_files import Options
 from mat_arch.plugin.options import checked_options, for_basicsr, uses_our_model
 from mat_arch.plugin.runs import claimed
@@ -108,9 +107,9 @@ def _pipeline(command: str, notes: list[str], **parts: Any) -> Iterator[Any]:
     def make_exp_dirs(opt: Options) -> None:
         # BasicSR takes every key of `path` that it does not know for a folder to make.
         folders = ("experiments_root", "results_root", "models", "training_states")
-        before["make_exp_dirs"](opt | {"path": {key: opt["path"][key] for key in folders if key in opt["path"]}})
-        if dist.is_initialized():
-            dist.barrier()  # No rank may write into a folder that is about to be archived.
+        with redirect_stdout(sys.stderr):  # Standard output is for the table.
+            before["make_exp_dirs"](opt | {"path": {key: opt["path"][key] for key in folders if key in opt["path"]}})
+        from_first_rank(None)  # No rank may write into a folder that is about to be archived.
 
     def open_log(**options: Any) -> logging.Logger:
         initialized_logger.clear()  # Any earlier call, such as in a fork's constructor, would silence the log.

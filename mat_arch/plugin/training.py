@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -110,7 +110,7 @@ class Training:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self._cleanup.enter_context(closing(self._iterations()))
 
-    def _iterations(self) -> Any:
+    def _iterations(self) -> Generator[dict[str, Any], None, None]:
         opt, model = self.opt, self._model
         self._cleanup.enter_context(self.stop.listening())
         if self.state and (self.start % opt["val"]["val_freq"] == 0 or self.start == self.state.get("total_iter")):

@@ -124,9 +124,9 @@ def _main(command, argv, root, log, before, env):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    sys.argv[1:] = argv
     if before:
         before()
-    sys.argv[1:] = argv
     runpy.run_module(f"mat_arch.{command}", run_name="__main__")
 
 

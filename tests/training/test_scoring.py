@@ -2,6 +2,9 @@
 
 import csv
 import re
+import sys
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,6 +93,30 @@ def test_both_self_ensemble_keys_work(whole, score):
 def test_wrong_weights_are_refused_before_anything_is_made(tmp_path, score, settings, words):
     score(*settings).refused(*words)
     assert not (tmp_path / "results").exists()
+
+
+def test_weights_in_the_authors_form_are_held_to_the_published_dilations(tmp_path, score):
+    light = {"num_feat": 30, "num_block": 1, "depth": 2, "num_head": 3, "upscale": 2}
+    torch.save({"params_ema": mat_arch.MAT(**light).state_dict()}, tmp_path / "plain.pth")
+    network = {"type": "MAT", "dilations": [[1, 1, 1], [2, 2, 2]], **light}
+    score(f"network_g={network}", "path:pretrain_network_g=plain.pth").refused("[[1, 1, 1], [9, 7, 5]]")
+
+
+def basicsrs_own_train():
+    import_module("basicsr.train").train_pipeline(str(Path.cwd()))
+    sys.exit()
+
+
+def test_the_model_also_runs_under_basicsrs_own_pipeline(tmp_path, train_file):
+    opt = yaml.safe_load(train_file.read_text()) | {"model_type": "MATModel", "path": {}}
+    for name, dataset in opt["datasets"].items():
+        dataset |= {"name": name, "io_backend": {"type": "disk"}, "num_worker_per_gpu": 0}
+        dataset |= {"use_hflip": True, "use_rot": True, "dataset_enlarge_ratio": 10}
+    opt["network_g"]["upscale"], opt["val"]["save_img"], opt["logger"]["use_tb_logger"] = 2, False, False
+    (tmp_path / "train.yml").write_text(yaml.safe_dump(opt))
+    done = run(tmp_path, tmp_path / "train.yml", before=basicsrs_own_train).succeeded()
+    assert "Model [MATModel]" in done.output and "Effective batch" not in done.output
+    assert done.states() == [2, 4, 6, 8, 10, 12] and len(validations(done)) == 3
 
 
 def test_lenient_loading_logs_other_dilations(score):
