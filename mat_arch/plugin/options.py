@@ -128,12 +128,13 @@ def _check_metrics(opt: Options) -> None:
 def _check_network(opt: Options) -> nn.Module:
     section, scale = opt["network_g"], opt["scale"]
     network = check_component("network_g", section, dict(iter(ARCH_REGISTRY)))
-    if section["type"] == "MAT" and section.get("upscale") is None:
+    ours = section["type"] in ("MAT", "MATVariant")
+    if ours and section.get("upscale") is None:
         section["upscale"] = scale
     if section.get("upscale", scale) != scale:
         raise InputError(f"network_g.upscale is {section['upscale']!r}, but scale is {scale}. Make them equal.")
     net = built("network_g", lambda: network(**{key: value for key, value in section.items() if key != "type"}))
-    if section["type"] == "MAT":
+    if ours:
         section |= getattr(net, "config", {})
         for key, dataset in opt["datasets"].items():
             channels = 1 if dataset.get("color") == "y" else 3
@@ -171,6 +172,8 @@ def _check_training(opt: Options, net: nn.Module) -> None:
         built("train.scheduler", lambda: build_scheduler(optimizers[0], train))
     if train["init"] == "interpolate":
         built("train.init", lambda: start_by_interpolating(net))
+    elif "init_gain" in train:
+        raise InputError("train.init_gain has no effect without `init: interpolate`. Add that, or remove it.")
 
 
 def _check_schedule(scheduler: dict[str, Any], total: int) -> None:

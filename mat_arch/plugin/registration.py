@@ -34,8 +34,9 @@ def _register(_: ModuleType) -> None:
 
     from mat_arch.archs.mat_arch import MAT
     from mat_arch.models.mat_model import MATModel
+    from mat_arch.studies.variant import MATVariant
 
-    for registry, ours in ((ARCH_REGISTRY, MAT), (MODEL_REGISTRY, MATModel)):
+    for registry, ours in ((ARCH_REGISTRY, MAT), (ARCH_REGISTRY, MATVariant), (MODEL_REGISTRY, MATModel)):
         if ours.__name__ not in registry:  # A fork's own copy wins.
             registry.register(ours)
 

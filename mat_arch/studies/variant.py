@@ -1,0 +1,61 @@
+"""MAT with some of its layers replaced. Those that stay are still fused."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mat_arch.archs.mat_arch import MAT, as_lists, require
+from mat_arch.studies.layers import VARIANTS
+
+PUBLISHED = {"attention": "MA", "ffn": "MSConvStar", "lab": "LAB"}
+
+
+class MATVariant(MAT):
+    """Takes MAT's keys, and the names of layers from `layers.py`.
+
+    `attention` has a name for the even blocks and one for the odd. MA follows `dilations`, which can make it SMA.
+    """
+
+    def __init__(
+        self,
+        attention: Sequence[str] = ("MA", "MA"),
+        ffn: str = "MSConvStar",
+        lab: str = "LAB",
+        window_size: int = 8,
+        **keys: Any,
+    ) -> None:
+        super().__init__(**keys)
+        pair = isinstance(attention, (list, tuple)) and len(attention) == 2
+        require(pair, "attention", attention, "be a list of two names, for the even and the odd blocks")
+        require(type(window_size) is int and window_size > 0, "window_size", window_size, "be a positive whole number")
+        self.config |= {"attention": as_lists(attention), "ffn": ffn, "lab": lab, "window_size": window_size}
+        attentions = [self._replacement("attention", name, f"attention{i}") for i, name in enumerate(attention)]
+        new_ffn, new_lab = self._replacement("ffn", ffn, "ffn"), self._replacement("lab", lab, "lab")
+        group: Any
+        for group in self.body:
+            if new_lab:
+                group.lab = new_lab(self.config)
+            for i, block in enumerate(group.mabs):
+                if attentions[i % 2]:
+                    block.attn = attentions[i % 2](self.config, self.config["dilations"][i % 2], self.ops)
+                if new_ffn:
+                    block.ffn = new_ffn(self.config)
+
+    def _replacement(self, place: str, name: str, mark: str) -> Any:
+        """The class called `name`, or None for the published one."""
+        names = [PUBLISHED[place], *VARIANTS[place]]
+        require(name in names, place, name, f"be one of {', '.join(names)}, or a class of yours with @variant")
+        if name == PUBLISHED[place]:
+            return None
+        # A variant may have MAT's very shapes. With this entry, no loader takes one's weights for the other's.
+        self.register_buffer(f"{mark}_is_{name}", torch.ones(1))
+        return VARIANTS[place][name]
+
+
+# Option files are checked against the signature, so it spells out `keys`.
+_OWN, _INHERITED = (inspect.signature(network).parameters for network in (MATVariant, MAT))
+MATVariant.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [parameter for name, parameter in {**_INHERITED, **_OWN}.items() if name != "keys"]
+)

@@ -1,0 +1,8 @@
+# Table 4: row 1 with LAB and sparse blocks. The paper gives no dilation: 7 is its rule, 64 // 9.
+base: ../train/MAT_light_x2.yml
+name: table4_row2_dependencies
+network_g:
+  type: MATVariant
+  kernel_sizes: [9]
+  dilations: [[1], [7]]
+  ffn: FFN

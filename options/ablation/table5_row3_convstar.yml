@@ -1,0 +1,5 @@
+# Table 5: the star operation after a depth-wise convolution of one size.
+base: ../train/MAT_light_x2.yml
+name: table5_row3_convstar
+network_g:
+  dw_sizes: [5]
