@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 _DAMPING = 0.1  # Of the random weights that would drown the interpolation.
+_EDGE_GAIN = 8  # Found by trial, among 8 and 24.
 
 
 def _cubic(distance: torch.Tensor) -> torch.Tensor:
@@ -28,8 +29,11 @@ def cubic_taps(scale: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def start_by_interpolating(net: Any) -> None:
-    """Make the first channels of `fea_conv` copy the image, and the upsampler interpolate them."""
+def start_by_interpolating(net: Any, gain: float = 1) -> None:
+    """Make the first channels of `fea_conv` copy the image, and the upsampler interpolate them.
+
+    The image travels between the two multiplied by `gain`, so a step in the body disturbs it that much less.
+    """
     config = getattr(net, "config", {})
     colours = config.get("num_in_ch")
     if config.get("upsampler") != "pixelshuffledirect" or not config["num_out_ch"] == colours <= config["num_feat"]:
@@ -42,9 +46,16 @@ def start_by_interpolating(net: Any) -> None:
     taps, identity = cubic_taps(net.upscale), torch.eye(colours)
     first.weight[:colours] = 0
     first.weight[:colours, :, 1, 1] = identity
-    first.bias[:colours] = 0
+    first.bias.zero_()
+    # The other channels see only detail, amplified: flat colour would fill the LayerNorms, and learning start late.
+    edges = first.weight[colours:]
+    edges.sub_(edges.mean((2, 3), keepdim=True)).mul_(_EDGE_GAIN)
+    last.weight[:, colours:] /= _EDGE_GAIN
     # PixelShuffle reads its channels as [colour][row in the pixel][column in the pixel].
     last.weight[:, :colours] = torch.einsum("oc,iy,jx->oijcyx", identity, taps, taps).flatten(0, 2)
+    first.weight *= gain
+    for param in last.parameters():
+        param /= gain
 
 
 @torch.no_grad()

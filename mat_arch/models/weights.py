@@ -6,10 +6,10 @@ from torch import nn
 
 from mat_arch.checkpoints import Weights, read_weights
 from mat_arch.errors import InputError
+from mat_arch.weights import NAMES_HINT, locate
 
 # By kernel_sizes. Dilations leave no trace in a state dict, and the authors' files hold nothing else.
 _PUBLISHED_DILATIONS = {(7, 9, 11): [[1, 1, 1], [9, 7, 5]], (13, 15, 17): [[1, 1, 1], [4, 4, 3]]}
-from mat_arch.weights import NAMES_HINT, locate
 
 
 def fitted_weights(
