@@ -50,7 +50,7 @@ class MATModel(SRModel):
 
     def model_to_device(self, net: nn.Module) -> nn.Module:
         if self.is_train and self._train.get("init") == "interpolate":
-            start_by_interpolating(net)
+            start_by_interpolating(net, self._train.get("init_gain", 1))
         net = self._placed(net)
         if self.is_train and self.opt["dist"]:
             return distributed(net, self.device, self.opt.get("find_unused_parameters", False))

@@ -18,6 +18,7 @@ def muon_and_adam(
     nesterov: bool = True,
     betas: Sequence[float] = (0.9, 0.99),
     weight_decay: float = 0.0,
+    upsampler_lr: float | None = None,
 ) -> list[Optimizer]:
     """Muon for the linear layers and dense convolutions between the first one and the upsampler, Adam for the rest."""
     dense = [
@@ -27,10 +28,19 @@ def muon_and_adam(
     ]
     inner = {weight for name, weight in dense[1:-1] if "upsampl" not in name}
     trained = [param for param in net.parameters() if param.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": [param for param in trained if param not in inner]}]
+    if upsampler_lr is not None:
+        if not upsampler_lr > 0:
+            raise ValueError(f"upsampler_lr is {upsampler_lr}, but must be positive")
+        head = {param for name, param in net.named_parameters() if "upsampl" in name}
+        groups = [
+            {"params": [param for param in groups[0]["params"] if param not in head]},
+            {"params": [param for param in trained if param in head], "lr": upsampler_lr},
+        ]
     first, second = betas
     return [
         Muon([param for param in trained if param in inner], lr, momentum, nesterov, weight_decay),
-        torch.optim.Adam([param for param in trained if param not in inner], adam_lr, (first, second), fused=True),
+        torch.optim.Adam(groups, adam_lr, (first, second), fused=True),
     ]
 
 

@@ -91,6 +91,7 @@ SECTIONS = {
         "effective_batch": COUNT,
         "grad_clip": number("a positive number", lambda norm: norm > 0),
         "init": one_of("default", "interpolate")("default"),
+        "init_gain": number("a positive number", lambda gain: gain > 0),
         "precision": PRECISION,
         "compile": FLAG(False),
     },
@@ -113,7 +114,7 @@ SECTIONS = {
     "dist_params": {"backend": one_of("nccl", "gloo"), "port": whole(1, 2**16)},
 }
 MODEL_KEYS = [  # (section, key) of what MATModel does and BasicSR's other models do not.
-    *(("train", key) for key in ("effective_batch", "grad_clip", "init", "precision", "compile")),
+    *(("train", key) for key in ("effective_batch", "grad_clip", "init", "init_gain", "precision", "compile")),
     *(("val", key) for key in ("self_ensemble", "precision", "compile")),
     ("", "channels_last"),
 ]

@@ -1,11 +1,11 @@
-"""Going from one scale to another with `train.init: interpolate`."""
+"""`train.init: interpolate` with a gain, and from one scale to another."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from mat_arch import MAT
-from mat_arch.models.interpolating import resample_upsampler
+from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
 from tests.tiny import TINY
 from tests.training.harness import run, write_options
 
@@ -45,3 +45,25 @@ def test_a_run_starts_from_the_resampled_upsampler_and_so_does_its_ema(tmp_path,
     resample_upsampler(expected, whole.checkpoint()["params"])
     for entry in "params", "params_ema":
         torch.testing.assert_close(done.checkpoint()[entry]["upsampler.0.weight"], expected.upsampler[0].weight)
+
+
+@torch.no_grad()
+def test_the_gain_enlarges_the_features_and_not_the_image():
+    image, results = torch.rand(1, 3, 16, 16), []
+    for gain in 1, 16:
+        torch.manual_seed(0)
+        net = MAT(**TINY, backend="torch")
+        start_by_interpolating(net, gain)
+        for param in (*net.conv_afterbody.parameters(), net.fea_conv.bias, net.upsampler[0].bias):
+            param.zero_()
+        results.append((net.fea_conv(image) / gain, net(image)))
+    torch.testing.assert_close(*results)
+
+
+def test_the_upsampler_moves_at_its_own_rate(tmp_path, train_file, weights, whole):
+    """Adam's first step is its rate, whatever the gradient."""
+    optimizer = "train:optim_g={type: Muon, lr: 0.1, adam_lr: 0.01, upsampler_lr: 0.001}"
+    settings = f"path:pretrain_network_g={weights}", "train:total_iter=1", "train:warmup_iter=-1"
+    after = run(tmp_path, train_file, optimizer, *settings).succeeded().checkpoint()["params"]
+    for name, rate in {"fea_conv.weight": 0.01, "upsampler.0.weight": 0.001, "upsampler.0.bias": 0.001}.items():
+        assert (after[name] - whole.checkpoint()["params"][name]).abs().max() == pytest.approx(rate, rel=1e-3)
