@@ -11,11 +11,9 @@ from mat_arch.data.option_files import OPTIONS
 
 DATA = Path("datasets/quickstart")
 # Only files that are inside scikit-image's wheel. It would download the others.
+# A short run learns most from sharp edges, so its textures and micrographs are left out.
 PHOTOS = {
-    "train": (
-        *("motorcycle_left.png", "motorcycle_right.png", "rocket.jpg", "ihc.png"),
-        *("camera.png", "brick.png", "grass.png", "gravel.png", "coins.png"),
-    ),
+    "train": ("motorcycle_left.png", "motorcycle_right.png", "rocket.jpg", "camera.png"),
     "test": ("astronaut.png", "chelsea.png", "coffee.png"),
 }
 

@@ -31,15 +31,18 @@ train:
   init: interpolate
   optim_g:
     type: Muon
-    lr: !!float 7e-4
+    lr: !!float 1e-3
+    adam_lr: !!float 2e-3
+    momentum: 0.9
   scheduler:
     type: LinearDecayLR
   warmup_iter: 20
-  total_iter: 500
+  total_iter: 400
   pixel_opt:
-    type: L1Loss
+    type: MSELoss  # It learns edges sooner than L1 does.
+    loss_weight: 100  # Keeps the gradients well above Adam's epsilon.
 
 logger:
   print_freq: 50
-  save_checkpoint_freq: 250
+  save_checkpoint_freq: 200
   use_tb_logger: false
