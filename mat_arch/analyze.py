@@ -4,7 +4,7 @@ import argparse
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mat_arch.errors import reported
 from mat_arch.plugin.registration import import_basicsr
@@ -38,7 +38,7 @@ def _size(text: str) -> tuple[int, int]:
 
 def _parser() -> argparse.ArgumentParser:
     examples = {job: f"  {_PROGRAM} {job} {arguments}" for job, (_, arguments) in _JOBS.items()}
-    raw = {"formatter_class": argparse.RawDescriptionHelpFormatter}
+    raw: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser(_PROGRAM, None, __doc__, "\n".join(["examples:", *examples.values()]), **raw)
     jobs = parser.add_subparsers(dest="job", required=True)
     complexity, lam, erf, compare = (

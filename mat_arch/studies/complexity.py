@@ -66,8 +66,8 @@ def _draw(rows: list[Row], sizes: int, setting: str, figure: Figure) -> None:
             hatch = "//" if model // 10 % 2 else None  # There are ten colours.
             bars = axes.bar(places, [row[key] or 0 for row in own], 0.8 / models, label=label, hatch=hatch)
             values = ["-" if row[key] is None else f"{row[key]:,.{int(row[key] < 100)}f}" for row in own]
-            axes.bar_label(bars, values, fontsize=6)
+            axes.bar_label(bars, values, fontsize=6, padding=1, rotation=90 if len(rows) > 6 else 0)
         axes.set_xticks(range(sizes), [row["output"].replace("x", " × ") for row in rows[:sizes]])
         axes.set_title("" if key == "multi_adds_g" else setting, fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=min(models, len(keys)), frameon=False)
+    figure.legend(loc="outside upper center", ncols=min(models, len(keys) + 1), frameon=False)

@@ -41,7 +41,8 @@ def attribute(subject: Subject, low: np.ndarray, left: int, top: int, steps: int
     """For the LR image `low`, and the patch with that corner in the output."""
 
     def point(i: int) -> Tensor:
-        image, sigma = low.astype(np.float64), SIGMA * (1 - i / steps)
+        image: np.ndarray = low.astype(np.float64)
+        sigma = SIGMA * (1 - i / steps)
         if i < steps:  # OpenCV takes a sigma of zero to mean that it should choose one.
             image = cv2.GaussianBlur(image, (KERNEL, KERNEL), sigma, borderType=cv2.BORDER_REFLECT_101)
         return as_batch(image, subject.device)

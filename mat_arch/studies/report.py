@@ -19,7 +19,7 @@ Row = dict[str, Any]
 FORMATS = (".png", ".pdf", ".svg")
 PANEL = 1.9  # inches: three or four panels fill a page's width, with text of the page's size
 # Publishers refuse the Type 3 fonts that are matplotlib's default.
-STYLE = {"font.size": 8, "axes.titlesize": 9, "pdf.fonttype": 42, "text.parse_math": False, "savefig.dpi": 200}
+STYLE: Any = {"font.size": 8, "axes.titlesize": 9, "pdf.fonttype": 42, "text.parse_math": False, "savefig.dpi": 200}
 
 
 class Report(NamedTuple):

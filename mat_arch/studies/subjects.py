@@ -1,5 +1,6 @@
 """The networks under study, from weights or from option files, behind one interface."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,9 @@ def untrained(path: Path, opt: Options) -> Subject:
         network = check_component("network_g", section, dict(iter(ARCH_REGISTRY)))
         keys = {key: value for key, value in section.items() if key != "type"}
         ours = section["type"] in ("MAT", "MATVariant")
-        net = built("network_g", lambda: network(**({"scale": scale} if ours else {}) | keys))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.meshgrid")  # SwinIR's, which the user can do nothing about.
+            net = built("network_g", lambda: network(**({"scale": scale} if ours else {}) | keys))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if ours and (opt.get("val") or {}).get("self_ensemble"):
@@ -104,6 +107,7 @@ def _from_options(path: Path) -> Subject:
     subject, paths = untrained(path, opt), opt.get("path") or {}
     from mat_arch.models.weights import fitted_weights  # It imports BasicSR, which MAT's weights alone do not need.
 
+    weights: Any
     if opt.get("train"):
         weights = Path("experiments", subject.label, "models", "net_g_latest.pth")
         if not weights.is_file():
