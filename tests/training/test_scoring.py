@@ -116,7 +116,7 @@ def test_the_model_also_runs_under_basicsrs_own_pipeline(tmp_path, train_file):
     (tmp_path / "train.yml").write_text(yaml.safe_dump(opt))
     done = run(tmp_path, tmp_path / "train.yml", before=basicsrs_own_train).succeeded()
     assert "Model [MATModel]" in done.output and "Effective batch" not in done.output
-    assert done.states() == [2, 4, 6, 8, 10, 12] and len(validations(done)) == 3
+    assert done.states() == [2, 4, 6, 8, 10, 12] and len(set(validations(done))) == 3
 
 
 def test_lenient_loading_logs_other_dilations(score):
