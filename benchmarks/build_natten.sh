@@ -13,7 +13,7 @@ cd "$source"
 
 # Today's torch needs C++20, and has dropped a name that NATTEN imports.
 sed -i 's/CXX_STD "17"/CXX_STD "20"/; s/-std=c++17/-std=c++20/' csrc/CMakeLists.txt
-sed -i 's/^from torch.cuda import _device_t/_device_t = int/' src/natten/context.py src/natten/autotuner/misc.py
+sed -i 's/^from torch.cuda import _device_t/_device_t = int/' src/natten/*.py src/natten/*/*.py
 # NATTEN asks for the GPU's generation on import, even without a GPU.
 sed -i 's/= torch.cuda.get_device_capability(device_index)/& if torch.cuda.is_available() else (0, 0)/' \
   src/natten/autotuner/misc.py
