@@ -16,6 +16,6 @@ sed -i 's/CXX_STD "17"/CXX_STD "20"/; s/-std=c++17/-std=c++20/' csrc/CMakeLists.
 sed -i 's/^from torch.cuda import _device_t/_device_t = int/' src/natten/*.py src/natten/*/*.py
 # NATTEN asks for the GPU's generation on import, even without a GPU.
 sed -i 's/= torch.cuda.get_device_capability(device_index)/& if torch.cuda.is_available() else (0, 0)/' \
-  src/natten/autotuner/misc.py
+  src/natten/*/*.py
 
 CMAKE_BUILD_TYPE=Release "${pip[@]}" install --no-deps --no-build-isolation --upgrade --target "$root/build/natten-0.17.5" .
