@@ -9,12 +9,12 @@ setup(
     name="mat_arch",
     version="0.1.0",
     description="The Multi-Range Attention Transformer for image super-resolution, as a BasicSR plugin",
-    license="MIT",
+    license="MIT AND CC-BY-SA-4.0",
     python_requires=">=3.11",
     # options/ travels inside the package, for `prepare options` and the quickstart.
     packages=[*find_packages(include=["mat_arch*"]), *OPTIONS],
     package_dir={"mat_arch.options": "options"},
-    package_data={package: ["*.yml"] for package in OPTIONS},
+    package_data={package: ["*.yml"] for package in OPTIONS} | {"mat_arch.weights": ["*.safetensors", "LICENSE"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={"natten": ["natten"], "onnx": ["onnx", "onnxscript"]},
 )

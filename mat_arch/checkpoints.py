@@ -16,6 +16,7 @@ import torch
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 from mat_arch.shapes import config_from_shapes
+from mat_arch.weights import NAMES_HINT, locate
 
 if TYPE_CHECKING:
     from mat_arch.archs.mat_arch import MAT
@@ -40,10 +41,12 @@ class Weights(NamedTuple):
 def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> "MAT":
     """The network in a checkpoint or safetensors file, on the CPU and in eval mode.
 
+    `path` may also name the package's own weights: `MAT_light_x2`, `MAT_light_x3` or `MAT_light_x4`.
     `key` is as for `read_weights`. `options` are constructor keys that go over the file's, such as `backend`,
     `self_ensemble`, or the `dilations` of a file that stores no configuration.
     """
     from mat_arch.archs.mat_arch import MAT
+    from mat_arch.studies.variant import MATVariant
 
     state, config, _ = read_weights(path, key)
     try:
@@ -54,7 +57,7 @@ def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> "
             f"its configuration ({error!r}; the first key is {next(iter(state))!r}). Give a MAT checkpoint."
         ) from None
     try:
-        net = MAT(**config | options)
+        net = (MATVariant if "ffn" in config else MAT)(**config | options)
     except (TypeError, ValueError) as error:
         raise InputError(f"{path}: cannot build its network: {error}") from None
     _check_fit(path, state, net.state_dict())
@@ -91,7 +94,9 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
     It is the entry `key`, by default `params_ema`. A file with only one of BasicSR's two entries, or a bare state
     dict, serves for either.
     """
-    content = read_file(path)
+    if not locate(path).is_file():
+        raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
+    content = read_file(locate(path))
     config = _stored_config(path, content.pop(STAMP, None))
     if key is not None and key not in (*content, *ENTRIES):
         raise InputError(f"{path}: has no entry {key!r}. Ask for 'params_ema' or 'params'.")

@@ -7,6 +7,7 @@ from mat_arch.archs.mat_arch import MAT
 from mat_arch.checkpoints import ENTRIES, load, write_checkpoint, write_safetensors
 from mat_arch.errors import InputError
 from mat_arch.shapes import config_from_shapes
+from mat_arch.weights import locate
 
 SUFFIXES = (".onnx", ".safetensors", ".pth")
 
@@ -19,7 +20,7 @@ def export(weights: Path, output: Path, key: str | None = None, half: bool = Fal
     if half and suffix != ".safetensors":
         raise InputError(f"{output}: --half is for .safetensors only. Leave it out.")
     net = load(weights, key, backend="torch")
-    if output.exists() and output.samefile(weights):
+    if output.exists() and output.samefile(locate(weights)):
         raise InputError(f"{output} is the file being exported. Give another -o.")
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists. Give --overwrite, or another -o.")

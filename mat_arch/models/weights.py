@@ -17,7 +17,7 @@ def fitted_weights(
 ) -> tuple[Weights, list[str]]:
     """The weights in `path` that fit `net`, and a line for each difference, of which `strict` allows none.
 
-    With `whole`, no layer may be left as it is. `resuming` only changes the advice.
+    With `whole`, no layer may be left as it is. With `resuming`, the file is the run's own.
     """
     if not locate(path).is_file():
         raise InputError(
@@ -35,7 +35,7 @@ def fitted_weights(
         if stored.get(name, value) != value
     ]
     published = _PUBLISHED_DILATIONS.get(tuple(config.get("kernel_sizes", ())))
-    if not stored and published and config["dilations"] != published:
+    if not stored and not resuming and published and config["dilations"] != published:
         differences.append(
             f"dilations is {config['dilations']} in network_g, and a file that records none is taken to have the "
             f"published {published}"
