@@ -57,7 +57,7 @@ def plot(results: dict[Case, list[Contestant]], path: Path) -> None:
         case = max((case for case in results if case.train == train), key=lambda case: len(results[case]))
         ranked = sorted(results[case], key=median, reverse=True)
         colours = ["tab:orange" if c.name in (MAT, MAT_BF16) else "tab:gray" for c in ranked]
-        axes.bar_label(axes.barh([c.name for c in ranked], list(map(median, ranked)), color=colours), fmt=" %.2f")
+        axes.bar_label(axes.barh([c.name for c in ranked], list(map(median, ranked)), color=colours), fmt=" %.3g")
         axes.set(title=str(case), xlabel="seconds")
         axes.margins(x=0.18)
 
@@ -67,11 +67,13 @@ def plot(results: dict[Case, list[Contestant]], path: Path) -> None:
             pixels = case.width * case.height
             for c in contestants:
                 curves.setdefault(c.name, []).append((pixels, 1e6 * median(c) / pixels))
+    scaling.set_prop_cycle(color=["tab:blue", "tab:purple", "tab:green"])
     for name, points in curves.items():
         if len(points) > 2:
             scaling.loglog(
                 *zip(*sorted(points), strict=True), "o-", label=name, color="tab:orange" if name == MAT else None
             )
     scaling.set(title="MAT-light, inference", xlabel="input pixels", ylabel="µs a pixel")
-    scaling.legend(fontsize="small")
+    scaling.set_ylim(top=10 * scaling.get_ylim()[1])  # room for the legend
+    scaling.legend(fontsize="small", loc="upper left")
     figure.savefig(path, dpi=100)
