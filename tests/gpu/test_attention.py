@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mat_arch.kernels.triton import attention
+from mat_arch.kernels.triton.attention_ops import _kept_leads
 from mat_arch.kernels.triton.self_check import noise
 from tests import brute_force
 
@@ -85,3 +86,12 @@ def test_a_size_first_seen_in_inference_mode_can_be_trained_on(device):
     with torch.inference_mode():
         first = attention(qkv, [], [3], [1], 1, 1.0)
     assert torch.equal(run(attention, qkv, [], [3], [1], 1, 1.0)[0], first.cpu().double())
+
+
+def test_streams_share_no_table_of_windows(device):
+    """One stream could read the table before another has written it."""
+    streams, qkv = torch.get_device_module(device), torch.zeros(1, 3, 4, 12, device=device)
+    first = _kept_leads(qkv, [3], [1])
+    with streams.stream(streams.Stream()):
+        assert _kept_leads(qkv, [3], [1]) is not first
+    assert _kept_leads(qkv, [3], [1]) is first

@@ -46,6 +46,59 @@ def test_when_a_kernel_does_not_build_auto_warns_once_and_the_name_raises(device
         named(x)
 
 
+@pytest.fixture
+def auto_and_plain(device, monkeypatch):
+    """Makes a MAB for `auto` and one for `torch`, as if the device had passed its check and nothing else were known."""
+    monkeypatch.setattr(chooser, "_refusals", {("triton", device): None})
+    monkeypatch.setitem(chooser.AUTO, device.type, "triton")
+    return lambda **keys: [
+        randomise(MAT(**TINY | keys, backend=name).body[0].mabs[0]).to(device) for name in ("auto", "torch")
+    ]
+
+
+def test_a_fault_at_one_head_size_sends_only_that_size_to_torch(device, monkeypatch, auto_and_plain):
+    sound, launched = attention_ops.launch, []
+
+    def wrong_for_heads_of_6(kernel, grid, *arguments, **constants):
+        launched.append(constants.get("DIM"))
+        sound(kernel, grid, *arguments, **constants)
+        if kernel is attention_ops.kernels.forward and constants["DIM"] == 6:
+            arguments[3].neg_()
+
+    monkeypatch.setattr(attention_ops, "launch", wrong_for_heads_of_6)
+    (auto, plain), x = auto_and_plain(num_feat=12), noise((1, 5, 6, 12)).to(device)
+    with pytest.warns(UserWarning, match="with heads of 6 channels, in torch.float32 its result differs") as warnings:
+        torch.testing.assert_close([auto(x), auto(x)], [plain(x)] * 2, rtol=1e-3, atol=1e-3)
+    assert len(warnings) == 1
+    auto_and_plain()[0](noise((1, 5, 6, 20)).to(device))
+    assert launched[-1] == 10
+
+
+def test_a_dtype_that_does_not_build_falls_back(device, monkeypatch, auto_and_plain):
+    def broken(*arguments, **keywords):
+        raise RuntimeError("bf16 needs sm_80")
+
+    monkeypatch.setattr(linear, "launch", broken)
+    (auto, plain), x = auto_and_plain(), noise((1, 5, 6, 20)).to(device)
+    with torch.autocast(device.type, torch.bfloat16), pytest.warns(UserWarning, match="bfloat16.*sm_80") as warnings:
+        torch.testing.assert_close(auto(x), plain(x))
+    assert len(warnings) == 1
+
+
+def test_the_first_use_may_be_inside_a_compiled_graph(device, auto_and_plain):
+    auto, plain = (block.attn for block in auto_and_plain(num_feat=8))
+    x = noise((1, 5, 6, 8)).to(device)
+    compiled = torch.compile(auto, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x), plain(x), rtol=1e-3, atol=1e-3)
+    assert chooser._refusals["triton", device, torch.float32, 4, True] is None
+
+
+def test_a_first_use_during_a_capture_is_refused_and_not_held_against_the_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="before you capture"):
+        backend.device_refusal(torch.device("cuda", 0))
+
+
 def test_refusals_name_the_cause():
     assert "needs a CUDA GPU" in backend.device_refusal(torch.device("meta"))
     assert "float64" in backend.refusal(torch.float64, 10, True)

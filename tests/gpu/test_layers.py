@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from mat_arch import MAT
 from mat_arch.kernels.triton.self_check import TOLERANCE, noise, randomise, relative_errors, results
@@ -59,6 +60,37 @@ def test_an_overflowing_fp16_gradient_is_left_for_the_loss_scaler_to_see(device)
         y = block(noise((1, 3, 4, 12)).to(device))
     (6e4 * y.sum()).backward()
     assert not block.norm2.bias.grad.isfinite().all()
+
+
+MISFITS = {
+    "a larger range than the biases are for": ("attn", "sizes", [5]),
+    "heads that do not divide": ("attn", "heads", 5),
+    "a narrower norm": ("", "norm1", nn.LayerNorm(8)),
+    "a narrower hidden layer": ("ffn", "fc1", nn.Conv2d(12, 20, 1)),
+    "more inputs than there are": ("ffn", "fc2", nn.Conv2d(24, 12, 1)),
+    "more outputs than the residual has": ("ffn", "fc2", nn.Conv2d(12, 16, 1)),
+}
+
+
+@pytest.mark.parametrize("case", MISFITS)
+def test_a_layer_that_does_not_fit_is_refused_before_a_kernel_reads_past_a_tensor(case, device):
+    block, (path, name, value) = part("triton", "mabs.0", dw_sizes=[1, 3]), MISFITS[case]
+    setattr(block.get_submodule(path), name, value)
+    with pytest.raises(ValueError, match="not fit"):
+        block.to(device)(noise((1, 5, 5, 12)).to(device))
+
+
+def test_second_derivatives_are_refused(device):
+    x = noise((1, 3, 4, 12)).to(device).requires_grad_()
+    y = part("triton", "mabs.0", dw_sizes=[1, 3]).to(device)(x)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_an_empty_batch_has_gradients_of_zero(device):
+    block = part("triton", "mabs.0", dw_sizes=[1, 3]).to(device)
+    block(torch.zeros(0, 4, 5, 12, device=device)).sum().backward()
+    assert not any(parameter.grad.any() for parameter in block.parameters())
 
 
 def test_a_group_compiles_as_one_graph_for_all_sizes(device):

@@ -1,15 +1,13 @@
 """The Triton back end: fused kernels for CUDA GPUs. With TRITON_INTERPRET=1 they run on a CPU, slowly, for tests."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 
 from mat_arch.kernels.triton.attention_ops import attention
 from mat_arch.kernels.triton.layers import attention_block, conv, local_block, star_block
 from mat_arch.kernels.triton.runtime import INTERPRETED
-from mat_arch.kernels.triton.self_check import disagreement
+from mat_arch.kernels.triton.self_check import HEAD_DIM, check_block, check_heads
 
-__all__ = ["attention", "attention_block", "conv", "device_refusal", "local_block", "refusal", "star_block"]
+__all__ = ["attention", "attention_block", "conv", "device_refusal", "local_block", "refusal", "star_block", "trial"]
 
 MAX_HEAD_DIM = 64
 
@@ -18,12 +16,14 @@ def device_refusal(device: torch.device) -> str | None:
     """Why the kernels cannot be trusted on `device`. Compiles and runs them to find out."""
     if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
         return f"it needs a CUDA GPU, and the input is on {device}: use auto, or set TRITON_INTERPRET=1 to test it"
-    try:
-        # A thread of its own has none of the caller's modes: inference, autocast, checkpointing or tracing.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(disagreement, device).result()
-    except Exception as error:  # whatever a compiler or a driver that we never saw may raise
-        return f"its kernels fail to build or run ({type(error).__name__}: {error})"
+    return check_block(device, torch.float32)
+
+
+def trial(device: torch.device, dtype: torch.dtype, head_dim: int | None, biased: bool) -> str | None:
+    """The same for what `device_refusal` has not run: half precision, and attention with other heads."""
+    if head_dim is None:
+        return None if dtype == torch.float32 else check_block(device, dtype)
+    return None if (head_dim, biased) == (HEAD_DIM, True) else check_heads(device, dtype, head_dim, biased)
 
 
 def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:

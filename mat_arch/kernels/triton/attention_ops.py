@@ -9,14 +9,15 @@ from torch import Tensor
 
 from mat_arch.archs.mat_arch import window_starts
 from mat_arch.kernels.triton import attention_kernels as kernels
-from mat_arch.kernels.triton.runtime import has_tensor_cores, launch, operator
+from mat_arch.kernels.triton.runtime import differentiable, has_tensor_cores, launch, operator
 
 SIDE = kernels.SIDE.value
 SHARED_COPIES = 64  # of the bias gradient: enough that atomic additions seldom meet, and quick to sum
 TABLE_BLOCK = 1024
 KEPT_SIZES = 256  # a few kilobytes each
 
-_recent: dict[tuple[Any, ...], Tensor] = {}
+# A copy for each stream: another might read it before it is written, or after it is freed.
+_recent: dict[tuple[Any, ...], dict[Any, Tensor]] = {}
 _captured: set[Tensor] = set()  # never dropped, because a CUDA graph points to them
 
 
@@ -34,18 +35,20 @@ def _kept_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> 
     """`_window_leads`, whose dozens of launches would cost more than the attention, unless a compiler fuses them."""
     if torch.compiler.is_compiling() or type(qkv) is not Tensor:
         return _window_leads(qkv, sizes, dilations)
-    key = (qkv.device, qkv.shape[1:3], *sizes, *dilations)
-    leads = _recent.get(key)
+    if len(_recent) > KEPT_SIZES:
+        _recent.clear()
+    copies = _recent.setdefault((qkv.device, qkv.shape[1:3], *sizes, *dilations), {})
     if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
-        if leads is None:
+        if not copies:
             return _window_leads(qkv, sizes, dilations)  # has no values until the graph runs, so it cannot be kept
+        leads = next(iter(copies.values()))  # any will do, because a capture first waits for every stream
         _captured.add(leads)
-    elif leads is None:
-        if len(_recent) >= KEPT_SIZES:
-            _recent.clear()
+        return leads
+    stream = torch.get_device_module(qkv.device).current_stream(qkv.device)
+    if stream not in copies:
         with torch.inference_mode(False):  # or a later training step could not save it
-            leads = _recent[key] = _window_leads(qkv, sizes, dilations)
-    return leads
+            copies[stream] = _window_leads(qkv, sizes, dilations)
+    return copies[stream]
 
 
 def _window_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
@@ -105,6 +108,11 @@ SETTINGS = "Tensor[] biases, Tensor leads, int[] sizes, int[] dilations, int hea
 def _attend(
     qkv: Tensor, biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float
 ) -> tuple[Tensor, Tensor]:
+    if heads % len(sizes) or qkv.shape[3] % (3 * heads):
+        raise ValueError(f"{heads} heads in {len(sizes)} ranges do not fit {qkv.shape[3]} channels of q, k and v")
+    shapes = [(heads // len(sizes), 2 * size - 1, 2 * size - 1) for size in sizes]
+    if biases and [bias.shape for bias in biases] != shapes:
+        raise ValueError(f"position biases do not fit the ranges {sizes}, which need the shapes {shapes}")
     out, log_sums = _results(qkv, biases, leads, sizes, dilations, heads, scale)
     grid, shared = _plan(qkv, sizes, dilations, heads)
     table = _strip_table(qkv, biases, sizes, heads)
@@ -158,4 +166,4 @@ def _backward(ctx: Any, d_out: Tensor, _: Any) -> tuple[Any, ...]:
     return d_qkv, d_biases, None, None, None, None, None
 
 
-torch.library.register_autograd(_attend, _backward, setup_context=_save)
+differentiable(_attend, _backward, _save)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import dot, has_tensor_cores, inline, launch, operator, saturate
+from mat_arch.kernels.triton.runtime import differentiable, dot, has_tensor_cores, inline, launch, operator, saturate
 
 BLOCK = tl.constexpr(64)  # of rows and of outputs
 NORM_BLOCK = 4096  # values in a program of LayerNorm's backward pass
@@ -132,6 +132,9 @@ def _linear(*arguments: Any) -> Tensor:
     *tensors, eps, dtype = arguments
     out = _result(*arguments)
     outputs, inputs = tensors[1].shape
+    shapes = [(*out.shape[:-1], inputs), (outputs, inputs), (outputs,), (inputs,), (inputs,), out.shape]
+    if any(tensor is not None and tensor.shape != shapes[i] for i, tensor in enumerate(tensors)):
+        raise ValueError(f"a layer of {inputs} to {outputs} channels does not fit its input, norm, bias or residual")
     rows = out.numel() // outputs
     tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
     kind = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}[dtype]
@@ -179,4 +182,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return d_x.view(x.shape), d_weight, d_bias, d_gain, d_shift, d_out if ctx.needs_input_grad[5] else None, None, None
 
 
-torch.library.register_autograd(_linear, _backward, setup_context=_save)
+differentiable(_linear, _backward, _save)

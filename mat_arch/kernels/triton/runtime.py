@@ -42,13 +42,24 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
     return register
 
 
-def _on(device: torch.device) -> Any:
+def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
+    """Give an operator its backward pass. Torch would differentiate that again as if its kernels were constants."""
+
+    def once(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError('the triton back end has no second derivatives: build MAT with backend="torch"')
+        return backward(ctx, *gradients)
+
+    torch.library.register_autograd(forward, once, setup_context=save)
+
+
+def on(device: torch.device) -> Any:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
-    with _on(first.device):
+    with on(first.device):
         kernel[grid](first, *arguments, **constants)
 
 
@@ -57,7 +68,7 @@ def has_tensor_cores(device: torch.device) -> bool:
     """Whether Triton multiplies matrices on tensor cores there, as it does from Ampere on."""
     if INTERPRETED:
         return True
-    with _on(device):
+    with on(device):
         target = triton.runtime.driver.active.get_current_target()
     return target.backend == "cuda" and target.arch >= 80
 

@@ -1,19 +1,25 @@
 """Runs every kernel on a small input, forward and backward, and compares it with the arch file's plain layers."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from mat_arch.archs.mat_arch import MAB, Operations
+from mat_arch.archs.mat_arch import MA, MAB, Operations
+from mat_arch.kernels.triton import attention_ops
 from mat_arch.kernels.triton.layers import attention_block, star_block
-from mat_arch.kernels.triton.runtime import has_tensor_cores
+from mat_arch.kernels.triton.runtime import on
 
 # For ‖error‖ / ‖value‖. Rounding leaves half of these or less, and a wrong index leaves about 1.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 # MAT-light's head size, a dense and a dilated range, and whole and partial tiles.
-SHAPE, DILATIONS = (1, 7, 11, 20), [1, 2]
-CONFIG = {
-    "num_feat": 20,
+PIXELS, DILATIONS, HEAD_DIM = (1, 7, 11), [1, 2], 10
+CONFIG: dict[str, Any] = {
+    "num_feat": 2 * HEAD_DIM,
     "num_head": 2,
     "kernel_sizes": [5, 3],
     "mlp_ratio": 2,
@@ -32,16 +38,40 @@ class FusedMAB(MAB):
         return star_block(x, self.norm2, self.ffn).permute(0, 2, 3, 1)
 
 
-def disagreement(device: torch.device) -> str | None:
-    """What the kernels get wrong on `device`, in fp32 and in the half precision that suits it, or None."""
-    half = torch.bfloat16 if device.type == "cuda" and has_tensor_cores(device) else torch.float16
-    for dtype in (torch.float32, half):
+def check_block(device: torch.device, dtype: torch.dtype) -> str | None:
+    """What any of the kernels gets wrong on `device` in `dtype`, or None."""
+    return _failure(partial(MAB, ops=Operations()), partial(FusedMAB, ops=Operations()), CONFIG, device, dtype)
+
+
+def check_heads(device: torch.device, dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+    """The same for attention alone, whose kernels differ from one head size to another."""
+    config = CONFIG | {"num_feat": 2 * head_dim, "rel_pos_bias": biased}
+    reason = _failure(partial(MA, ops=Operations()), partial(MA, ops=attention_ops), config, device, dtype)  # type: ignore[arg-type]
+    return reason and f"with heads of {head_dim} channels, {reason}"
+
+
+def _failure(
+    plain: Callable[..., nn.Module], fast: Callable[..., nn.Module], config: dict[str, Any],
+    device: torch.device, dtype: torch.dtype,
+) -> str | None:  # fmt: skip
+    def compare() -> dict[str, float]:
         with torch.device("meta"):  # draws nothing from the user's random numbers
-            plain, fused = (kind(CONFIG, DILATIONS, Operations()) for kind in (MAB, FusedMAB))
-        for name, error in relative_errors(plain, fused, SHAPE, device, dtype).items():
-            # The user may have let cuBLAS use TF32, which has the precision of fp16.
-            if not error <= max(TOLERANCE[dtype], TOLERANCE[torch.float16]):
-                return f"in {dtype} its {name} differs from the torch back end's by {error:.1e}"
+            modules = plain(config, DILATIONS), fast(config, DILATIONS)
+        with on(device):  # a new thread starts on GPU 0, which may be another process's
+            return relative_errors(*modules, (*PIXELS, config["num_feat"]), device, dtype)
+
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the check would fail, and be remembered
+        raise RuntimeError(f"MAT checks its kernels at first use: call it once in {dtype} before you capture a graph")
+    try:
+        # A thread of its own has none of the caller's modes: inference, autocast, checkpointing or tracing.
+        with ThreadPoolExecutor(1) as thread:
+            errors = thread.submit(compare).result()
+    except Exception as error:  # whatever a compiler or a driver that we never saw may raise
+        return f"in {dtype} its kernels fail to build or run ({type(error).__name__}: {error})"
+    for name, size in errors.items():
+        # The user may have let cuBLAS use TF32, which has the precision of fp16.
+        if not size <= max(TOLERANCE[dtype], TOLERANCE[torch.float16]):
+            return f"in {dtype} its {name} differs from the torch back end's by {size:.1e}"
     return None
 
 

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import inline, launch, operator, saturate
+from mat_arch.kernels.triton.runtime import differentiable, inline, launch, operator, saturate
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(16)
@@ -209,6 +209,8 @@ def _result(hidden: Tensor, *rest: Any) -> Tensor:
 
 @operator("star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _result)
 def _star(hidden: Tensor, taps: Tensor, sizes: list[int]) -> Tensor:
+    if taps.shape[0] != sum(size**2 + 1 for size in sizes) or taps.shape[1] * len(sizes) != hidden.shape[3]:
+        raise ValueError(f"{len(sizes)} groups of {taps.shape[1]} filters do not fit {hidden.shape[3]} channels")
     out = _result(hidden)
     _launch(star_gate, len(sizes) // 2, sizes, hidden.contiguous(), taps.contiguous(), None, out, warps=8)
     return out
@@ -238,4 +240,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *_star_backward(d_out, *ctx.saved_tensors, ctx.sizes), None
 
 
-torch.library.register_autograd(_star, _backward, setup_context=_save)
+differentiable(_star, _backward, _save)
