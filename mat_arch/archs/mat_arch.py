@@ -415,7 +415,7 @@ def operations_for(backend: str) -> Any:
     except ImportError:
         require(backend == "auto", "backend", backend, "be auto or torch, unless you install the mat_arch package")
         return Operations()
-    return Kernels(backend, Operations(), globals())
+    return Kernels(backend, Operations())
 
 
 def register_with_host() -> None:

@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 
 from mat_arch.errors import InputError
 from mat_arch.kernels import fusion
-from mat_arch.kernels.edits import edited_operations, published_forwards
+from mat_arch.kernels.edits import find, published_forwards, published_operations
 
 BACKENDS = ("auto", "torch", "numba", "triton", "natten")
 AUTO = {"cpu": "numba", "cuda": "triton"}
@@ -89,19 +89,28 @@ def _output_shape(x: Tensor, layer: nn.Conv2d) -> tuple[int, ...]:
 
 
 class Kernels:
-    """The arch file's `Operations` on a fast back end. `namespace` holds the globals of that file, or of its copy."""
+    """The arch file's `Operations` on a fast back end. `plain` is from that file, or from a fork's copy."""
 
-    def __init__(self, backend: str, plain: Any, namespace: dict[str, Any]) -> None:
+    def __init__(self, backend: str, plain: Any) -> None:
         if backend not in BACKENDS:
             raise InputError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}")
         self.backend, self.plain = backend, plain
-        self.published = published_forwards(namespace)
-        self.edited = edited_operations(namespace)
-        if self.edited:
-            cause = f"{', '.join(self.edited)} in {namespace['__file__']} differs from what the kernels compute"
+        self.published, self.operations = published_forwards(self._arch()), published_operations(self._arch())
+        if cause := self.edited:
             if backend != "auto":
                 raise InputError(f"backend is {backend!r}, but {cause}: use auto or torch")
             warnings.warn(f"MAT uses the slower torch back end: {cause}", stacklevel=1)
+
+    def _arch(self) -> dict[str, Any]:
+        return type(self.plain).chain.__globals__
+
+    @property
+    def edited(self) -> str | None:
+        """Why the kernels do not compute the arch file's attention. A program may patch it at any time."""
+        for name, function in self.operations:
+            if function is None or find(self._arch(), name) is not function:
+                return f"{name} in the arch file has been changed"
+        return None
 
     def attention(
         self, qkv: Tensor, biases: list[Tensor], sizes: list[int], dilations: list[int], heads: int, scale: float
@@ -137,9 +146,9 @@ class Kernels:
     def _choose(self, x: Tensor, head_dim: int | None = None, biased: bool = False, scale: Any = 1) -> Any:
         auto = self.backend == "auto"
         name = AUTO.get(x.device.type) if auto else self.backend
-        if name is None or (auto and (self.edited or torch.compiler.is_exporting() or torch.jit.is_tracing())):
+        if name is None or (auto and (torch.compiler.is_exporting() or torch.jit.is_tracing())):
             return None
-        reason = _refusal(name, auto, x, head_dim, biased, scale)
+        reason = self.edited or _refusal(name, auto, x, head_dim, biased, scale)
         if reason and not auto:
             raise InputError(f"backend {name!r} cannot run: {reason}")
         return None if reason else _module(name)

@@ -47,8 +47,10 @@ def find(namespace: dict[str, Any], name: str) -> Any:
     return getattr(namespace.get(owner), method, None) if method else namespace.get(owner)
 
 
-def edited_operations(namespace: dict[str, Any]) -> list[str]:
-    return [name for name, expected in OPERATIONS.items() if digest(find(namespace, name)) != expected]
+def published_operations(namespace: dict[str, Any]) -> list[tuple[str, Callable[..., Any] | None]]:
+    """The name of each function of the plain attention, with the function if it is unedited."""
+    functions = [(name, find(namespace, name)) for name in OPERATIONS]
+    return [(name, function if digest(function) == OPERATIONS[name] else None) for name, function in functions]
 
 
 def published_forwards(namespace: dict[str, Any]) -> list[tuple[str, Callable[..., Any]]]:

@@ -74,7 +74,7 @@ def _conv_kind(layer: nn.Conv2d) -> str | None:
 
 
 def _is_intercepted(layer: nn.Module) -> bool:
-    """The hooks that `Module.__call__` looks for, and a `forward` set on the instance."""
+    """The hooks that `Module.__call__` looks for, a `forward` set on the instance, or another `__call__`."""
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
@@ -85,4 +85,5 @@ def _is_intercepted(layer: nn.Module) -> bool:
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
         or "forward" in layer.__dict__
+        or type(layer).__call__ is not nn.Module.__call__
     )

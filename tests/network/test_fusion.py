@@ -75,6 +75,11 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Called(arch.MSConvStar):
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
 class Tripled(nn.Module):
     def forward(self, weight):
         return 3 * weight
@@ -91,6 +96,8 @@ CHANGES = {
     "epsilon": lambda net: setattr(block(net).norm2, "eps", 1.0),
     "subclass": lambda net: setattr(block(net).attn, "proj", Doubled(20, 20)),
     "instance forward": lambda net: setattr(block(net).ffn.dwconv, "forward", lambda x: x),
+    "other call": lambda net: setattr(block(net).ffn, "__class__", Called),
+    "in place": lambda net: net.upsampler.insert(1, nn.LeakyReLU(inplace=True)),
     "activation": lambda net: net.body[0].lab.net.__setitem__(1, nn.ReLU()),
     "extra layer": lambda net: net.body[0].lab.net.append(nn.Tanh()),
     "padding mode": lambda net: setattr(net.body[0].conv, "padding_mode", "reflect"),
@@ -118,6 +125,13 @@ def test_a_patched_class_takes_effect(cls, method, monkeypatch):
     original = getattr(cls, method)
     monkeypatch.setattr(cls, method, lambda *arguments: 0.5 * original(*arguments))
     assert_agree(results(fast, X), results(plain, X))
+
+
+def test_a_window_rule_patched_after_construction_takes_effect(monkeypatch):
+    fast, plain, before = lively("auto"), lively("torch"), lively("torch")(X)
+    monkeypatch.setattr(arch, "regional_attention", lambda q, k, v, *_: v)
+    assert torch.equal(fast(X), plain(X))
+    assert error(plain(X), before) > 1e-3
 
 
 def edited_copy(folder, old, new):

@@ -76,7 +76,8 @@ def new_planes(like: Tensor, channels: int) -> Tensor:
     """An uninitialised feature map with the batch, height and width of `like`."""
     batch, _, height, width = like.shape
     strides = plane_strides(channels, height, width)
-    return POOL.take(batch * strides[0], MARGIN * strides[2]).as_strided((batch, channels, height, width), strides)
+    planes = POOL.take(batch * strides[0], MARGIN * strides[2]).as_strided((batch, channels, height, width), strides)
+    return planes.detach()  # autograd refuses in-place changes to an operator's result that is a view
 
 
 def as_planes(x: Tensor) -> Tensor:
