@@ -1,12 +1,13 @@
 """Writing an LMDB in BasicSR's layout, one source image at a time, so that the work can stop and go on."""
 
+import os
 from collections.abc import Container
 from pathlib import Path
 
 import lmdb
 
 from mat_arch.data.codec import png_shape
-from mat_arch.data.stores import INDEX, open_lmdb
+from mat_arch.data.stores import INDEX, full_length, open_lmdb
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 
@@ -36,6 +37,10 @@ class LmdbWriter:
     def finish(self, names: Container[str]) -> int:
         """Drop what an interrupted run left of other images than `names`, write the index, and count the crops."""
         self._commit({key: None for key in self._keys() if source_of(key.decode()) not in names})
+        # LMDB never writes a page that one transaction both took and freed, so deleting can make a file look cut short.
+        data, length = self.root / "data.mdb", full_length(self._environment)
+        if data.stat().st_size < length:
+            os.truncate(data, length)
         with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / INDEX) as index:
             for key, crop in transaction.cursor():
                 index.write(b"%b.png (%d,%d,%d) 1\n" % (bytes(key), *png_shape(crop)))

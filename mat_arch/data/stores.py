@@ -118,10 +118,15 @@ def open_lmdb(root: Path, **flags: Any) -> lmdb.Environment:
         raise damaged_lmdb(root, error) from None
     except lmdb.Error as error:
         raise InputError(f"{root} cannot be opened as an LMDB: {error}") from None
-    if (root / "data.mdb").stat().st_size < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
+    if (root / "data.mdb").stat().st_size < full_length(environment):
         environment.close()
         raise damaged_lmdb(root, "data.mdb is cut short")
     return environment
+
+
+def full_length(environment: lmdb.Environment) -> int:
+    """The bytes that data.mdb needs for every page, used or free."""
+    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
 def read_index(root: Path) -> dict[str, Size]:
