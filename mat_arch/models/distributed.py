@@ -1,12 +1,31 @@
-"""DistributedDataParallel whose results on CPUs do not depend on where a run was resumed."""
+"""A network on several devices: in several processes, or in the threads of one."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+
+class AutocastDataParallel(DataParallel):
+    """DataParallel's threads inherit that autocast is on but not its dtype, and would run fp16 in place of bf16."""
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
+        kind = inputs[0][0].device.type
+        dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+        def forward(replica: nn.Module, image: Tensor) -> Tensor:
+            with torch.autocast(kind, dtype, enabled):
+                return replica(image)
+
+        return super().parallel_apply([partial(forward, replica) for replica in replicas], inputs, kwargs)
 
 
 def distributed(net: nn.Module, device: torch.device, find_unused_parameters: bool) -> DistributedDataParallel:
+    """On CPUs, its results do not depend on where a run was resumed."""
     devices = [torch.cuda.current_device()] if device.type == "cuda" else None
     net = DistributedDataParallel(net, devices, find_unused_parameters=find_unused_parameters)
     if device.type == "cpu":

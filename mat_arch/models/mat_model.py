@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,11 @@ import torch.distributed as dist
 from basicsr.models.sr_model import SRModel
 from basicsr.utils import get_root_logger
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel
 
 from mat_arch.checkpoints import FORMAT_VERSION, read_weights, write_checkpoint
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
-from mat_arch.models.distributed import distributed
+from mat_arch.models.distributed import AutocastDataParallel, distributed
 from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
 from mat_arch.models.optimizers import build_optimizers, restore_optimizer
 from mat_arch.models.precision import autocast, cuda_math
@@ -54,7 +54,8 @@ class MATModel(SRModel):
         net = self._placed(net)
         if self.is_train and self.opt["dist"]:
             return distributed(net, self.device, self.opt.get("find_unused_parameters", False))
-        return DataParallel(net, range(self.opt["num_gpu"])) if self.is_train and self.opt["num_gpu"] > 1 else net
+        gpus = range(self.opt["num_gpu"])
+        return AutocastDataParallel(net, gpus) if self.is_train and len(gpus) > 1 else net
 
     def _placed(self, net: Any) -> nn.Module:
         return net.to(self.device, memory_format=self._layout)
@@ -72,7 +73,8 @@ class MATModel(SRModel):
             net.load_state_dict(self.get_bare_model(self.net_g).state_dict())
         elif not self.is_train:  # By default, the weights that validation scored.
             param_key = self.opt["path"].get("param_key_g")
-        weights, differences = fitted_weights(net, Path(load_path), param_key, strict, whole=not self.is_train)
+        resuming = self.is_train and bool(self.opt["path"].get("resume_state"))
+        weights, differences = fitted_weights(net, Path(load_path), param_key, strict, not self.is_train, resuming)
         net.load_state_dict(weights.state, strict=False)
         get_root_logger().info(f"Loaded {weights.key or 'the weights'} from {load_path}")
         for difference in [] if is_ema else differences:
@@ -146,13 +148,20 @@ class MATModel(SRModel):
         if limit := self._train.get("grad_clip"):
             for optimizer in self.optimizers:
                 self._scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self._params, limit)
+            norm = nn.utils.get_total_norm([param.grad for param in self._params if param.grad is not None])
+            # The scaler skips only the optimizer whose gradients overflowed, so a NaN must not reach the other's.
+            nn.utils.clip_grads_with_norm_(self._params, limit, norm.nan_to_num(math.inf, math.inf))
         return torch.stack(list(self._losses.values())).sum()
 
     def _losses_of(self, lq: Tensor, gt: Tensor, share: float) -> dict[str, Tensor]:
         """The losses of one pass, weighted so that passes add up and ranks average to the whole batch's."""
         with autocast(self.device, self._precision):
             output = self._forward(lq).float()
+        if output.shape != gt.shape:
+            raise InputError(
+                f"network_g gives patches of {list(output.shape[1:])}, but those of datasets.train are "
+                f"{list(gt.shape[1:])}. Give the network the data's scale and channels."
+            )
         losses = {}
         if self.cri_pix:
             summed = getattr(self.cri_pix, "reduction", None) == "sum"
@@ -205,23 +214,24 @@ class MATModel(SRModel):
 
     # Validation
 
-    @torch.no_grad()
-    def test(self) -> None:
-        precision = self._val.get("precision", "fp32")
-        self._scored.eval()
-        with cuda_math(precision, tune=False):
-            with autocast(self.device, precision):
-                self.output = self._infer(self.lq).float()
-            if precision == "fp16" and not self.output.isfinite().all():  # It overflows at 65,504.
-                self.output = self._scored(self.lq)
-        self._bare.train(self.is_train)
-
     def _restore(self, item: dict[str, Any]) -> Tensor:
         self.feed_data({"lq": item["lq"][None]})
-        self.test()
-        if not self.output.isfinite().all():
+        precision = self._val.get("precision", "fp32")
+        output = self._output_of(self._infer, precision)
+        if precision == "fp16" and not output.isfinite().all():  # It overflows at 65,504.
+            output = self._output_of(self._scored, "fp32")
+        if not output.isfinite().all():
             raise InputError(f"the output for {item['lq_path']} is not finite. Use an earlier checkpoint.")
-        return self.output
+        return output
+
+    def _output_of(self, net: Any, precision: str) -> Tensor:
+        """Through `test`, to which a subclass may add padding. It never gets DDP, which would wait for idle ranks."""
+        model = copy(self)
+        model.net_g = model.net_g_ema = net
+        with torch.no_grad(), cuda_math(precision, tune=False), autocast(self.device, precision):
+            model.test()
+        self._bare.train(self.is_train)
+        return model.output.float()
 
     def validation(self, dataloader: Any, current_iter: Any, tb_logger: Any, save_img: bool = False) -> None:
         """Score a dataset. `current_iter` is the run's name when testing."""

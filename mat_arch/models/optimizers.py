@@ -55,6 +55,8 @@ def build_optimizers(net: nn.Module, section: dict[str, Any]) -> list[Optimizer]
     """What `train.optim_g` describes: one optimizer, or Muon's two."""
     options = dict(section)
     name = options.pop("type")
+    if "betas" in options:  # torch refuses the 0 in [0, 0.99].
+        options["betas"] = tuple(map(float, options["betas"]))
     if name == "Muon":
         return muon_and_adam(net, **options)
     if name == "SparseAdam":

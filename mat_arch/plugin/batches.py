@@ -95,24 +95,26 @@ def _ignore_stop_signals(_: int) -> None:
 def batches(dataset: Any, plan: Plan, iterations: range, opt: Options) -> Generator[dict[str, Any], None, None]:
     """This process's batch for each of `iterations`. Close it to end the workers."""
     options = opt["datasets"]["train"]
+    workers = min(options["num_worker_per_gpu"] * max(opt["num_gpu"], 1), _cores())
     loader = DataLoader(
         _Batches(dataset, plan),
         batch_size=None,
         sampler=iterations,
-        num_workers=min(options["num_worker_per_gpu"] * max(opt["num_gpu"], 1), _cores()),
+        num_workers=workers,
+        multiprocessing_context="spawn" if workers and opt["dist"] and opt["num_gpu"] else None,  # NCCL cannot fork.
         pin_memory=opt["num_gpu"] > 0 and options.get("pin_memory", True),
         worker_init_fn=_ignore_stop_signals,
     )
     stream: Iterator[Any] = iter(loader)
     try:
         # Taking a batch wakes its worker. Training on a CPU stalls while any worker runs, so wake them together.
-        while some := list(islice(stream, 1 if opt["num_gpu"] else max(loader.num_workers, 1))):
+        while some := list(islice(stream, 1 if opt["num_gpu"] else max(workers, 1))):
             for batch in some:
                 if isinstance(batch, InputError):
                     raise batch
                 yield batch
     finally:
-        if loader.num_workers:  # A traceback may hold the iterator until exit, when torch would rely on SIGTERM.
+        if workers:  # A traceback may hold the iterator until exit, when torch would rely on SIGTERM.
             stream._shutdown_workers()  # type: ignore[attr-defined]
 
 

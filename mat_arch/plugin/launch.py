@@ -27,18 +27,30 @@ def launched(opt: Options, launcher: str) -> Iterator[None]:
         raise InputError(f"--launcher pytorch: {missing[0]} is not set. Start with torchrun, or leave the flag out.")
     opt.update(dist=not missing, rank=0, world_size=1)
     if missing:
+        if opt["num_gpu"] > 1 and opt.get("train", {}).get("compile"):
+            raise InputError("train.compile does not reach DataParallel's threads. Use torchrun, or set num_gpu to 1.")
         yield
         return
 
     backend = "gloo"
     if opt["num_gpu"]:
-        local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
-        torch.cuda.set_device(local_rank % present)  # A cluster may show each process only its own GPU.
         opt["num_gpu"], backend = 1, opt["dist_params"].get("backend", "nccl")
+        torch.cuda.set_device(_own_gpu(present, backend))
     dist.init_process_group(backend)
     opt.update(rank=dist.get_rank(), world_size=dist.get_world_size())
     yield
     dist.destroy_process_group()  # Not after an error: it may wait for ranks that are waiting for this one.
+
+
+def _own_gpu(present: int, backend: str) -> int:
+    assigned = present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # A cluster may show each process only its own.
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if backend == "nccl" and processes > present and not assigned:
+        raise InputError(
+            f"this node has {processes} processes, and NCCL needs a GPU for each. Use --nproc_per_node {present}, "
+            "and train.effective_batch for a larger batch."
+        )
+    return int(os.environ.get("LOCAL_RANK", os.environ["RANK"])) % present
 
 
 def _from_slurm(port: int | None) -> dict[str, str]:

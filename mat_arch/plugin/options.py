@@ -14,6 +14,7 @@ from torch import nn
 from mat_arch.data.paired_dataset import KEYS, MATPairedDataset
 from mat_arch.data.preflight import PAIRED_TYPES
 from mat_arch.errors import InputError
+from mat_arch.models.choice import uses_our_model
 from mat_arch.models.interpolating import start_by_interpolating
 from mat_arch.models.mat_model import MATModel
 from mat_arch.models.optimizers import OPTIMIZERS, build_optimizers
@@ -34,6 +35,8 @@ def checked_options(arguments: Namespace, is_train: bool) -> tuple[Options, nn.M
         net = _check_network(opt)
         if is_train:
             _check_training(opt, net)
+        elif "metrics" not in opt["val"] and not opt["val"]["save_img"]:
+            raise InputError("a test would give neither scores nor images. Add val.metrics, or set val.save_img.")
     except InputError as error:
         raise InputError(f"{arguments.opt}: {error}") from None
     if arguments.debug:
@@ -41,10 +44,6 @@ def checked_options(arguments: Namespace, is_train: bool) -> tuple[Options, nn.M
         opt["val"]["val_freq"] = 8
         opt["logger"] |= {"print_freq": 1, "save_checkpoint_freq": 8}
     return opt, net
-
-
-def uses_our_model(opt: Options) -> bool:
-    return issubclass(MODEL_REGISTRY.get(opt["model_type"]), MATModel)
 
 
 def for_basicsr(opt: Options, is_train: bool) -> Options:
@@ -125,6 +124,10 @@ def _check_metrics(opt: Options) -> None:
         opt["val"]["metrics"] = metrics
 
 
+def _keys(section: Options) -> Options:
+    return {key: value for key, value in section.items() if key != "type"}
+
+
 def _check_network(opt: Options) -> nn.Module:
     section, scale = opt["network_g"], opt["scale"]
     network = check_component("network_g", section, dict(iter(ARCH_REGISTRY)))
@@ -133,7 +136,7 @@ def _check_network(opt: Options) -> nn.Module:
         section["upscale"] = scale
     if section.get("upscale", scale) != scale:
         raise InputError(f"network_g.upscale is {section['upscale']!r}, but scale is {scale}. Make them equal.")
-    net = built("network_g", lambda: network(**{key: value for key, value in section.items() if key != "type"}))
+    net = built("network_g", lambda: network(**_keys(section)))
     if ours:
         section |= getattr(net, "config", {})
         for key, dataset in opt["datasets"].items():
@@ -154,6 +157,8 @@ def _check_training(opt: Options, net: nn.Module) -> None:
     for key in ("pixel_opt", "perceptual_opt"):
         if key in train:
             check_component(f"train.{key}", train[key], dict(iter(LOSS_REGISTRY)))
+    if "pixel_opt" in train:
+        built("train.pixel_opt", lambda: LOSS_REGISTRY.get(train["pixel_opt"]["type"])(**_keys(train["pixel_opt"])))
     if not uses_our_model(opt):
         return
     if "pixel_opt" not in train and "perceptual_opt" not in train:

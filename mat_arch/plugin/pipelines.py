@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 import yaml
-from basicsr.models import build_model
 from basicsr.utils import get_root_logger, set_random_seed
 from basicsr.utils.logger import initialized_logger
 
 from mat_arch.data.preflight import check_datasets
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
+from mat_arch.models.choice import build_model, uses_our_model
 from mat_arch.models.scores import score_table, write_scores
 from mat_arch.models.weights import fitted_weights
 from mat_arch.plugin.launch import from_first_rank, launched
 from mat_arch.plugin.option_files import Options
-from mat_arch.plugin.options import checked_options, for_basicsr, uses_our_model
+from mat_arch.plugin.options import checked_options, for_basicsr
 from mat_arch.plugin.runs import claimed
 from mat_arch.plugin.training import Training
 
@@ -76,7 +76,8 @@ def test(arguments: Namespace) -> str:
             "Add it, or --force_yml path:pretrain_network_g=WEIGHTS.pth"
         )
     weights = Path(paths["pretrain_network_g"])
-    fitted_weights(net, weights, paths.get("param_key_g"), paths["strict_load_g"], whole=True)
+    fitted, _ = fitted_weights(net, weights, paths.get("param_key_g"), paths["strict_load_g"], whole=True)
+    paths["param_key_g"] = fitted.key  # BasicSR's own models would take `params`.
     notes = check_datasets(opt)
     set_random_seed(opt.setdefault("manual_seed", 0))
     root, models = Path(paths["results_root"]), []

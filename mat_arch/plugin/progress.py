@@ -1,5 +1,6 @@
 """What a run shows of itself: a bar on a terminal, plain lines in the log, and curves in TensorBoard."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from basicsr.utils import get_root_logger, init_wandb_logger
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from mat_arch.errors import InputError
 from mat_arch.plugin.option_files import Options
 
 
@@ -51,6 +53,8 @@ class Progress:
     def __call__(self, values: dict[str, Any]) -> None:
         iteration, rates, seconds, waited = (values.pop(key) for key in ("iter", "lrs", "time", "data_time"))
         del values["epoch"]
+        if broken := [name for name, value in values.items() if not math.isfinite(value)]:  # Other models go on.
+            raise InputError(f"{broken[0]} is not finite at iteration {iteration:,}. Lower the rate, and resume.")
         pace = (time.monotonic() - self._since) / (iteration - self._start)
         get_root_logger().info(
             f"[epoch: {self._epoch_at(iteration)}, iter: {iteration:,}/{self._total:,}, "

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from basicsr.data import build_dataloader, build_dataset
-from basicsr.models import build_model
 from basicsr.utils import get_root_logger
 from torch import nn
 
 from mat_arch.errors import InputError
+from mat_arch.models.choice import build_model
 from mat_arch.models.mat_model import MATModel
 from mat_arch.models.weights import fitted_weights
 from mat_arch.plugin.batches import Plan, batches
@@ -67,9 +67,10 @@ class Training:
         if "pretrain_network_g" not in paths:
             return
         weights = Path(paths["pretrain_network_g"])
-        fitted_weights(
+        fitted, _ = fitted_weights(
             net, weights, paths.get("param_key_g", "params"), paths["strict_load_g"], resuming=bool(self.state)
         )
+        paths["param_key_g"] = fitted.key  # BasicSR's own models need an entry that exists.
         if not self.state and weights.resolve().is_relative_to(Path(paths["experiments_root"]).resolve()):
             raise InputError(
                 f"path.pretrain_network_g is {weights}, in the folder that this run would archive. Give the run "
@@ -131,6 +132,7 @@ class Training:
                     bar.set_postfix(loss=f"{model.last_loss:.4g}")
                 if number := self.stop.agreed(iteration):
                     self._save(iteration)
+                    from_first_rank(None)  # A launcher may kill every rank as soon as one has ended.
                     sys.exit(128 + number)
 
     def _save(self, iteration: int) -> None:

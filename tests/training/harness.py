@@ -114,6 +114,16 @@ def run(*arguments, **options):
     return Command(*arguments, **options).wait()
 
 
+def run_ranks(root, file, *arguments, before=(None, None)):
+    """A process for each of `before`, with the environment that torchrun gives them."""
+    env = {"WORLD_SIZE": str(len(before)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    started = [
+        Command(root, file, *arguments, env=env | {"RANK": str(rank)}, before=first)
+        for rank, first in enumerate(before)
+    ]
+    return [each.wait() for each in started]
+
+
 def _main(command, argv, root, log, before, env):
     os.setsid()
     os.chdir(root)

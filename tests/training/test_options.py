@@ -76,6 +76,7 @@ def test_a_mistyped_key_stops_the_command(tmp_path, train_file):
         ("train:optim_g:lr=fast", "train.optim_g.lr is 'fast'"),
         ("train:pixel_opt:weight=2", "Did you mean train.pixel_opt.loss_weight"),
         ("train:scheduler:gamma=half", "train.scheduler.gamma is 'half'. Make it a number"),
+        ("train:pixel_opt:reduction=avg", "train.pixel_opt: Unsupported reduction"),
         ("train:pixel_opt=~", "no loss"),
         ("train:scheduler:gama=0.5", "Did you mean train.scheduler.gamma"),
         ("train:scheduler:milestones=[250,000, 400,000]", "train.scheduler.milestones"),
@@ -108,19 +109,10 @@ def test_other_components_keep_their_keys(tmp_path, train_file):
         check(train_file, *foreign, "datasets:train:blur_sigmma=[1, 2]")
 
 
-def test_a_gan_model_trains_and_resumes(tmp_path, train_file):
-    gan = [
-        "model_type=SRGANModel",
-        "network_d={type: UNetDiscriminatorSN, num_in_ch: 3, num_feat: 4}",
-        "train:optim_d={type: Adam, lr: 1e-4}",
-        "train:gan_opt={type: GANLoss, gan_type: vanilla}",
-        "train:net_d_iters=1",
-    ]
-    run(tmp_path, train_file, *gan, "train:total_iter=2").succeeded()
-    resumed = run(tmp_path, train_file, *gan, "train:total_iter=4", "--auto_resume").succeeded()
-    assert resumed.states() == [2, 4] and "net_d_2.pth" in resumed.output
-    with pytest.raises(InputError, match="`self_ensemble` has no effect on SRGANModel"):
-        check(train_file, *gan, "val:self_ensemble=true")
+def test_a_test_that_would_give_nothing_is_refused(files):
+    with pytest.raises(InputError, match="neither scores nor images"):
+        check(files / "test.yml", "val:metrics=~", is_train=False)
+    assert check(files / "test.yml", "val={save_img: true}", is_train=False)["val"]["save_img"]
 
 
 def test_only_the_debug_flag_changes_the_frequencies(tmp_path, train_file):

@@ -55,6 +55,11 @@ def test_torchs_optimizers_go_by_name(name):
     assert type(optimizer) is getattr(torch.optim, name)
 
 
+def test_a_beta_may_be_a_whole_number():
+    (optimizer,) = build_optimizers(torch.nn.Linear(2, 2), {"type": "Adam", "lr": 0.01, "betas": [0, 0.99]})
+    assert optimizer.defaults["betas"] == (0, 0.99)
+
+
 def test_lbfgs_lowers_the_loss(tmp_path, train_file, whole):
     settings = "train:optim_g={type: LBFGS, lr: 1, max_iter: 4, line_search_fn: strong_wolfe}", "train:total_iter=2"
     assert losses(run(tmp_path, train_file, *settings).succeeded())[1] < losses(whole)[1]
@@ -87,6 +92,17 @@ def test_clipping_bounds_the_step(tmp_path, train_file):
     done = run(tmp_path, train_file, *settings, "train:total_iter=2", "train:grad_clip=0.01").succeeded()
     first, second = (torch.cat([each.flatten() for each in done.checkpoint(n)["params"].values()]) for n in (1, 2))
     assert (second - first).norm() == pytest.approx(0.01, rel=1e-3)
+
+
+def overflow_in_a_bias(model):
+    model.net_g.fea_conv.bias.register_hook(lambda gradient: gradient * torch.nan)
+
+
+def test_clipping_keeps_an_fp16_overflow_from_the_other_optimizer(tmp_path, train_file):
+    settings = "train:optim_g:type=Muon", "train:precision=fp16", "train:grad_clip=1", "train:total_iter=2"
+    done = run(tmp_path, train_file, *settings, before=after_iteration(1, overflow_in_a_bias)).succeeded()
+    assert all(value.isfinite().all() for value in done.checkpoint()["params"].values())
+    assert torch.load(tmp_path / "experiments/run/training_states/2.state")["scaler"]["scale"] < 2**16
 
 
 def test_ema_follows_its_formula(tmp_path, train_file):

@@ -22,21 +22,12 @@ from tests.training.harness import (
     assert_same_weights,
     free_port,
     run,
+    run_ranks,
     signal_group,
 )
 
 # With SGD a wrongly weighted gradient shows in the weights. Adam would scale the error away.
 SGD = "train:optim_g={type: SGD, lr: 0.1}", "train:total_iter=4", "train:warmup_iter=-1"
-
-
-def ranks(root, file, *arguments, before=(None, None)):
-    """A process for each of `before`, with the environment that torchrun gives them."""
-    env = {"WORLD_SIZE": str(len(before)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    started = [
-        Command(root, file, *arguments, env=env | {"RANK": str(rank)}, before=first)
-        for rank, first in enumerate(before)
-    ]
-    return [each.wait() for each in started]
 
 
 def keep_own_weights(model):
@@ -58,7 +49,7 @@ def test_accumulation_matches_the_large_batch(tmp_path, train_file, large):
 
 def test_ranks_with_uneven_shares_match_the_large_batch(tmp_path, train_file, large):
     keep = after_iteration(4, keep_own_weights)
-    first, second = ranks(tmp_path, train_file, *SGD, "train:effective_batch=5", before=(keep, keep))
+    first, second = run_ranks(tmp_path, train_file, *SGD, "train:effective_batch=5", before=(keep, keep))
     second.succeeded()
     assert_same_weights(first.succeeded().checkpoint(), large.checkpoint(), atol=1e-6)
     torch.testing.assert_close(torch.load(tmp_path / "rank0.pt"), torch.load(tmp_path / "rank1.pt"), rtol=0, atol=0)
@@ -69,17 +60,33 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, train_file):
     plain = None, None, None  # With three, the order in which gradients are summed shows in the last bit.
     muon = "train:optim_g:type=Muon", "train:total_iter=5"
     stop = after_iteration(3, partial(signal_group, signal.SIGTERM, 0))
-    stopped = ranks(tmp_path, train_file, *muon, before=(None, stop, None))
+    stopped = run_ranks(tmp_path, train_file, *muon, before=(None, stop, None))
     assert [each.code for each in stopped] == [143] * 3, stopped
     assert stopped[0].states() == [2, 3]
-    resumed = ranks(tmp_path, train_file, *muon, "--auto_resume", "--launcher=pytorch", before=plain)[0].succeeded()
-    straight = ranks(tmp_path / "straight", train_file, *muon, before=plain)[0].succeeded()
+    resumed = run_ranks(tmp_path, train_file, *muon, "--auto_resume", "--launcher=pytorch", before=plain)[0].succeeded()
+    straight = run_ranks(tmp_path / "straight", train_file, *muon, before=plain)[0].succeeded()
     assert_same_weights(resumed.checkpoint(), straight.checkpoint())
+
+
+def stop_and_save_slowly(model):
+    save = model.save_training_state
+    model.save_training_state = lambda *arguments: (time.sleep(1), save(*arguments))
+    signal_group(signal.SIGTERM, 0)
+
+
+def note_states_at_exit():
+    end = sys.exit
+    sys.exit = lambda code: (print("states:", Result(0, "", Path()).states(), flush=True), end(code))
+
+
+def test_no_rank_ends_before_the_save(tmp_path, train_file):
+    _, second = run_ranks(tmp_path, train_file, before=(after_iteration(1, stop_and_save_slowly), note_states_at_exit))
+    assert "states: [1]" in second.output
 
 
 def test_ranks_share_a_test_and_give_the_same_scores(tmp_path, files, weights):
     arguments = files / "test.yml", f"path:pretrain_network_g={weights}"
-    assert all(each.succeeded() for each in ranks(tmp_path / "two", *arguments))
+    assert all(each.succeeded() for each in run_ranks(tmp_path / "two", *arguments))
     run(tmp_path / "one", *arguments).succeeded()
     one, two = ((tmp_path / name / "results/run/scores.csv").read_text() for name in ("one", "two"))
     assert one == two
@@ -133,5 +140,5 @@ def test_two_torchrun_nodes_survive_a_kill(tmp_path, train_file):
     saved = max(result.states())
     assert [node.wait(PATIENCE) for node in two_nodes(tmp_path, train_file, saved + 3)] == [0, 0], log.read_text()
     assert f"iter: {saved}." in log.read_text()
-    straight = ranks(tmp_path / "straight", train_file, f"train:total_iter={saved + 3}")[0].succeeded()
+    straight = run_ranks(tmp_path / "straight", train_file, f"train:total_iter={saved + 3}")[0].succeeded()
     assert_same_weights(result.checkpoint(), straight.checkpoint())
