@@ -4,8 +4,9 @@ PIP := $(BIN)/python -m pip install
 
 .PHONY: test quickstart lint benchmark
 
+# Test processes share the cores, so their idle threads must sleep and not spin.
 test: .venv/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 quickstart: .venv/.installed
 	$(BIN)/python -m mat_arch.quickstart
