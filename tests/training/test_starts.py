@@ -1,4 +1,4 @@
-"""`train.init: interpolate` with a gain, and from one scale to another."""
+"""The fast recipe: its start, with a gain or from another scale, its rates and its resume."""
 
 import pytest
 import torch
@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from mat_arch import MAT
 from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
-from tests.tiny import TINY
-from tests.training.harness import run, write_options
+from mat_arch.plugin.option_files import read_options
+from tests.tiny import ROOT, TINY
+from tests.training.harness import assert_same_weights, run, run_ranks, write_options
 
 
 @pytest.mark.parametrize(("old", "new"), [(2, 3), (2, 4), (3, 4), (4, 2)])
@@ -67,3 +68,13 @@ def test_the_upsampler_moves_at_its_own_rate(tmp_path, train_file, weights, whol
     after = run(tmp_path, train_file, optimizer, *settings).succeeded().checkpoint()["params"]
     for name, rate in {"fea_conv.weight": 0.01, "upsampler.0.weight": 0.001, "upsampler.0.bias": 0.001}.items():
         assert (after[name] - whole.checkpoint()["params"][name]).abs().max() == pytest.approx(rate, rel=1e-3)
+
+
+def test_the_fast_recipe_resumes_exactly_on_two_ranks(tmp_path, train_file):
+    fast = read_options(ROOT / "options/train/MAT_light_x2_fast.yml")
+    settings = [f"train:{key}={fast['train'][key]}" for key in ("init", "init_gain", "optim_g", "scheduler")]
+    settings += [f"datasets:train:detail_draws={fast['datasets']['train']['detail_draws']}", "train:total_iter=4"]
+    straight = run_ranks(tmp_path / "straight", train_file, *settings, before=(None, None))[0].succeeded()
+    state = f"path:resume_state={straight.root}/experiments/run/training_states/2.state"
+    resumed = run_ranks(tmp_path / "resumed", train_file, *settings, state, before=(None, None))[0].succeeded()
+    assert_same_weights(resumed.checkpoint(), straight.checkpoint())

@@ -1,0 +1,67 @@
+# MAT-light x4 in little time, from the x2 run. The network is the paper's, and the recipe is ours: see docs/model-card.md.
+# The schedule fits itself to total_iter, so raise that as far as your time allows.
+name: MAT_light_x4_fast
+model_type: SRModel
+scale: 4
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  train:
+    name: DIV2K
+    type: PairedImageDataset
+    dataroot_gt: datasets/DIV2K/DIV2K_train_HR_sub.lmdb
+    dataroot_lq: datasets/DIV2K/DIV2K_train_LR_bicubic_X4_sub.lmdb
+    io_backend:
+      type: lmdb
+    gt_size: 256
+    use_hflip: true
+    use_rot: true
+    detail_draws: 4  # Each patch is the most detailed of four.
+    batch_size_per_gpu: 2
+    num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
+
+  val:
+    name: Set5
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set5/GTmod4
+    dataroot_lq: datasets/Set5/LRbicx4
+    io_backend:
+      type: disk
+
+network_g:
+  type: MAT  # The defaults are MAT-light.
+  upscale: 4
+
+path:
+  pretrain_network_g: experiments/MAT_light_x2_fast/models/net_g_latest.pth  # or MAT_light_x2, the package's own
+  strict_load_g: false  # The upsampler has another shape.
+
+train:
+  total_iter: 3000
+  warmup_iter: 50
+  init: interpolate  # The upsampler starts as the x2 one, interpolated.
+  precision: bf16  # Use fp32 on hardware without bf16 instructions.
+  optim_g:
+    type: Muon
+    lr: !!float 1e-3
+    adam_lr: !!float 1e-3
+    upsampler_lr: !!float 1.5e-5  # Low, because the upsampler's input is 16 times as large as usual.
+  scheduler:
+    type: LinearDecayLR
+  pixel_opt:
+    type: L1Loss
+
+val:
+  val_freq: 1000
+  save_img: false
+  metrics:
+    psnr:
+      type: calculate_psnr
+      crop_border: 4
+      test_y_channel: true
+
+logger:
+  print_freq: 100
+  save_checkpoint_freq: 500
+  use_tb_logger: true
