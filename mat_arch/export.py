@@ -7,7 +7,7 @@ from mat_arch.errors import reported
 
 EXAMPLES = """examples:
   python -m mat_arch.export experiments/my_run/models/net_g_latest.pth -o mat.onnx
-  python -m mat_arch.export MAT_light_x4.pth -o mat.safetensors --half"""
+  python -m mat_arch.export MAT_light_x4 -o mat.pth"""
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,7 +18,7 @@ def main(argv: list[str] | None = None) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("weights", type=Path, metavar="WEIGHTS", help="a .pth or .safetensors file")
+    add("weights", type=Path, metavar="WEIGHTS", help="a .pth or .safetensors file, or MAT_light_x2, _x3 or _x4")
     add("-o", "--output", required=True, type=Path, metavar="F", help="ends in .onnx, .safetensors or .pth")
     add("--key", help="the checkpoint's entry (default: params_ema, or else params)")
     add("--half", action="store_true", help="store safetensors in fp16, at half the size")

@@ -4,17 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from mat_arch.errors import InputError, reported
+from mat_arch.errors import reported
+from mat_arch.weights import DEFAULT_SCALE, for_scale
 
 EXAMPLES = """examples:
-  python -m mat_arch.upscale photo.jpg -o big.png --weights MAT_light_x4.pth
-  python -m mat_arch.upscale photos/ -o big/ --weights MAT_light_x4.pth --compare
-  torchrun --nproc-per-node 4 -m mat_arch.upscale photos/ -o big/ --weights MAT_light_x4.pth"""
-
-NO_WEIGHTS = (
-    "no weights given. Pass --weights FILE: the authors' checkpoints are linked from github.com/stella-von/MAT, and "
-    "a training run leaves its own in experiments/<name>/models/net_g_latest.pth."
-)
+  python -m mat_arch.upscale photo.jpg -o big.png
+  python -m mat_arch.upscale photos/ -o big/ --scale 2 --compare
+  torchrun --nproc-per-node 4 -m mat_arch.upscale photos/ -o big/ --weights net_g_latest.pth"""
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -27,8 +23,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, WebP, TIFF or BMP files, or folders of them")
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="an image's name for one file, else a folder")
-    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file")
-    add("--scale", type=int, metavar="S", help="the scale that the weights must have (default: theirs)")
+    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the package's own)")
+    add("--scale", type=int, metavar="S", help=f"2, 3 or 4 (default: {DEFAULT_SCALE}, or that of --weights)")
     add("--tile", type=int, metavar="N", help="tiles of at most N × N pixels (default: only if memory is short)")
     add("--self-ensemble", action="store_true", help="MAT+: a little better, at 8 times the work")
     add(
@@ -42,13 +38,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     with reported():
-        if args.weights is None:
-            raise InputError(NO_WEIGHTS)
+        weights = args.weights or for_scale(args.scale)
         from mat_arch.upscaling.jobs import plan_jobs  # After parsing, so that --help does not wait for torch.
         from mat_arch.upscaling.ranks import run_jobs
 
         jobs = plan_jobs(args.inputs, args.output, args.format, args.compare)
-        counts = run_jobs(jobs, args.weights, args.scale, args.tile, args.self_ensemble, args.overwrite)
+        counts = run_jobs(jobs, weights, args.scale, args.tile, args.self_ensemble, args.overwrite)
     if counts is not None:
         kept = f", {counts['kept']} there already (--overwrite redoes them)" if counts["kept"] else ""
         failed = f", {counts['failed']} failed" if counts["failed"] else ""

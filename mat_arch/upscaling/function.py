@@ -25,8 +25,9 @@ def upscale_image(
     """`image`, enlarged by the network's scale, as the same kind of object.
 
     An array is (H, W) or (H, W, C): grey or RGB, then perhaps straight alpha, as uint8, uint16, or floats in [0, 1].
-    A PIL image comes back upright, with its ICC profile. `weights` is a file, which runs on the best device, or a
-    network, which runs where it is. `tile` bounds a tile's side; without it, tiles are used only if memory is short.
+    A PIL image comes back upright, with its ICC profile. `weights` is a file or a name such as "MAT_light_x4", which
+    runs on the best device, or a network, which runs where it is. `tile` bounds a tile's side; without it, tiles are
+    used only if memory is short.
     """
     net = weights if isinstance(weights, MAT) else load(weights).to(best_device())
     enlarge = Enlarger(net, tile)

@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from mat_arch.checkpoints import write_checkpoint
-from mat_arch.upscale import main
 from mat_arch.upscaling import enlarger, memory, reading, writing
 from tests.upscaling.tools import doubled, noise, random_net
 
@@ -139,11 +138,6 @@ def test_bad_arguments(upscale, arguments, message):
     Path("empty").mkdir()
     assert message in upscale(*arguments.split(), fails=True)
     assert sorted(path.name for path in Path().iterdir()) == ["empty", "in"]
-
-
-def test_without_weights_it_says_where_to_get_some():
-    with pytest.raises(SystemExit, match=r"--weights.*stella-von/MAT"):
-        main(["a.png", "-o", "b.png"])
 
 
 def test_a_result_too_large_for_the_memory_is_refused_before_decoding(upscale, monkeypatch):

@@ -1,0 +1,67 @@
+# The package's own MAT-light x4 on the five benchmarks. Absent ones are skipped.
+name: MAT_light_x4_shipped
+model_type: SRModel
+scale: 4
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  test_1:
+    name: Set5
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set5/GTmod4
+    dataroot_lq: datasets/Set5/LRbicx4
+    io_backend:
+      type: disk
+
+  test_2:
+    name: Set14
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set14/GTmod4
+    dataroot_lq: datasets/Set14/LRbicx4
+    io_backend:
+      type: disk
+
+  test_3:
+    name: BSD100
+    type: PairedImageDataset
+    dataroot_gt: datasets/BSD100/GTmod4
+    dataroot_lq: datasets/BSD100/LRbicx4
+    io_backend:
+      type: disk
+
+  test_4:
+    name: Urban100
+    type: PairedImageDataset
+    dataroot_gt: datasets/Urban100/GTmod4
+    dataroot_lq: datasets/Urban100/LRbicx4
+    io_backend:
+      type: disk
+
+  test_5:
+    name: Manga109
+    type: PairedImageDataset
+    dataroot_gt: datasets/Manga109/GTmod4
+    dataroot_lq: datasets/Manga109/LRbicx4
+    io_backend:
+      type: disk
+
+network_g:
+  type: MAT  # The defaults are MAT-light.
+  upscale: 4
+
+path:
+  pretrain_network_g: MAT_light_x4
+
+val:
+  save_img: true
+  suffix: ~
+  metrics:
+    psnr:
+      type: calculate_psnr
+      crop_border: 4
+      test_y_channel: true
+    ssim:
+      type: calculate_ssim
+      crop_border: 4
+      test_y_channel: true

@@ -1,0 +1,99 @@
+"""The weights in the package: their quality on a photograph that they never saw, and every way to name them."""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from skimage import color, data, metrics
+
+import mat_arch
+from mat_arch.checkpoints import write_checkpoint
+from mat_arch.errors import InputError
+from mat_arch.plugin.option_files import read_options
+from mat_arch.plugin.options import checked_options
+from mat_arch.upscale import main
+from mat_arch.weights import FILES
+from tests.tiny import ROOT, TINY
+from tests.training.harness import run, write_pairs
+
+SCALES = 2, 3, 4
+
+
+def recorded_margin(scale):
+    """The model card's figure, so that the two cannot part."""
+    card = (ROOT / "docs/model-card.md").read_text("utf-8")
+    (row,) = re.findall(r"^\| Gain over bicubic, in dB \|(.*)\|$", card, re.MULTILINE)
+    return float(row.split("|")[SCALES.index(scale)])
+
+
+def psnr(image, original, border):
+    first, second = (color.rgb2ycbcr(np.asarray(each))[border:-border, border:-border, 0] for each in (image, original))
+    return metrics.peak_signal_noise_ratio(first, second, data_range=255)
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_they_beat_bicubic_by_the_recorded_margin(scale):
+    original = Image.fromarray(data.astronaut()[:384, :384])
+    small = original.resize((384 // scale,) * 2, Image.BICUBIC)
+    ours, bicubic = mat_arch.upscale_image(small, f"MAT_light_x{scale}"), small.resize(original.size, Image.BICUBIC)
+    margin = psnr(ours, original, scale) - psnr(bicubic, original, scale)
+    assert margin == pytest.approx(recorded_margin(scale), abs=0.01)
+    assert margin > 1
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_they_are_the_published_network_in_fp16(scale):
+    assert {value.dtype for value in safetensors.torch.load_file(FILES[scale]).values()} == {torch.float16}
+    published = read_options(ROOT / f"options/train/MAT_light_x{scale}.yml")["network_g"]
+    del published["type"]
+    assert mat_arch.load(f"MAT_light_x{scale}").config.items() >= published.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "scale"), [("", 4), ("--scale 2", 2), ("--scale 3", 3), ("--weights MAT_light_x2", 2)]
+)
+def test_the_command_needs_no_weights(tmp_path, flags, scale):
+    Image.fromarray(data.astronaut()[100:120, 200:230]).save(tmp_path / "photo.jpg")
+    main([str(tmp_path / "photo.jpg"), "-o", str(tmp_path / "big.png"), *flags.split()])
+    assert Image.open(tmp_path / "big.png").size == (30 * scale, 20 * scale)
+
+
+def test_a_wrong_name_or_scale_is_told_the_right_ones():
+    with pytest.raises(InputError, match="MAT_light_x2, MAT_light_x3, MAT_light_x4"):
+        mat_arch.load("MAT_light_x8")
+    with pytest.raises(SystemExit, match="2, 3 and 4"):
+        main(["a.png", "-o", "b.png", "--scale", "0"])
+
+
+def test_a_file_of_the_same_name_comes_first_but_a_folder_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("MAT_light_x3").mkdir()
+    net = mat_arch.MAT(**TINY)
+    write_checkpoint("MAT_light_x2", {"params": net.state_dict()}, net.config)
+    assert [mat_arch.load(f"MAT_light_x{scale}").config["num_feat"] for scale in (2, 3)] == [20, 60]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_the_option_files_for_them_are_valid(scale):
+    def check(name):
+        arguments = Namespace(opt=ROOT / f"options/{name}.yml", force_yml=[], debug=False)
+        return checked_options(arguments, name.startswith("train"))[0]
+
+    published = check(f"train/MAT_light_x{scale}")["network_g"]
+    fast, test = check(f"train/MAT_light_x{scale}_fast"), check(f"test/MAT_light_x{scale}_shipped")
+    assert fast["network_g"] == test["network_g"] == published
+    assert test["path"]["pretrain_network_g"] == f"MAT_light_x{scale}"
+
+
+def test_fine_tuning_starts_from_them(tmp_path):
+    pairs = write_pairs(tmp_path / "data", 2, scale=4, side=64)
+    settings = [f"datasets:train:{key}={pairs[key]}" for key in ("dataroot_gt", "dataroot_lq")]
+    file, name = ROOT / "options/train/MAT_light_x4_finetune.yml", "MAT_light_x4_finetune"
+    done = run(tmp_path, file, *settings, "num_gpu=0", "train:total_iter=1", command="train").succeeded()
+    tuned, shipped = done.checkpoint(name=name)["params"], mat_arch.load("MAT_light_x4").state_dict()
+    assert 0 < max((tuned[key] - shipped[key]).abs().max() for key in shipped) < 1e-3
