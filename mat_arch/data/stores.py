@@ -99,6 +99,8 @@ class LmdbStore(Store):
         try:
             with self._environment.begin() as transaction:
                 return transaction.get(name.encode(), b"")
+        except lmdb.MapResizedError:
+            raise InputError(f"{self.root} has grown since it was opened. Let `prepare` end, and run again.") from None
         except lmdb.Error as error:
             raise damaged_lmdb(self.root, error) from None
 
