@@ -4,7 +4,6 @@ Samples form one endless stream of shuffled epochs, and each has a seed of its o
 resume nor the number of workers, devices or accumulation steps changes what an iteration sees.
 """
 
-import os
 import random
 import signal
 from collections.abc import Generator, Iterator
@@ -13,6 +12,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -95,7 +95,7 @@ def _ignore_stop_signals(_: int) -> None:
 def batches(dataset: Any, plan: Plan, iterations: range, opt: Options) -> Generator[dict[str, Any], None, None]:
     """This process's batch for each of `iterations`. Close it to end the workers."""
     options = opt["datasets"]["train"]
-    workers = min(options["num_worker_per_gpu"] * max(opt["num_gpu"], 1), _cores())
+    workers = min(options["num_worker_per_gpu"] * max(opt["num_gpu"], 1), cv2.getNumberOfCPUs())
     loader = DataLoader(
         _Batches(dataset, plan),
         batch_size=None,
@@ -116,7 +116,3 @@ def batches(dataset: Any, plan: Plan, iterations: range, opt: Options) -> Genera
     finally:
         if workers:  # A traceback may hold the iterator until exit, when torch would rely on SIGTERM.
             stream._shutdown_workers()  # type: ignore[attr-defined]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
