@@ -1,12 +1,15 @@
 """The interpolating start: an untrained MAT-light that is already close to a cubic upscaler."""
 
 import math
+import re
 from typing import Any
 
 import torch
 
 _DAMPING = 0.1  # Of the random weights that would drown the interpolation.
 _EDGE_GAIN = 8  # Found by trial, among 8 and 24.
+# The last layer of every residual branch, and the upsampler.
+_DAMPED = re.compile(r".*(lab\.net\.5|attn\.proj|ffn\.fc2|body\.\d+\.conv|conv_afterbody|upsampler\.0)\.(weight|bias)")
 
 
 def _cubic(distance: torch.Tensor) -> torch.Tensor:
@@ -41,8 +44,9 @@ def start_by_interpolating(net: Any, gain: float = 1) -> None:
             "interpolate needs MAT with the pixelshuffledirect upsampler and as many channels out as in. Remove it."
         )
     first, last = net.fea_conv, net.upsampler[0]
-    for param in (*net.conv_afterbody.parameters(), *last.parameters()):
-        param *= _DAMPING
+    for name, param in net.named_parameters():
+        if _DAMPED.fullmatch(name):
+            param *= _DAMPING
     taps, identity = cubic_taps(net.upscale), torch.eye(colours)
     first.weight[:colours] = 0
     first.weight[:colours, :, 1, 1] = identity

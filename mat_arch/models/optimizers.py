@@ -1,4 +1,4 @@
-"""Optimizers by name: those of `torch.optim`, and Muon beside Adam."""
+"""Optimizers by name: those of `torch.optim`, SOAP, and Muon beside Adam."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mat_arch.models.muon import Muon
+from mat_arch.models.soap import SOAP
+
+
+def soap(
+    net: nn.Module,
+    lr: float,
+    first_lr: float | None = None,
+    upsampler_lr: float | None = None,
+    betas: Sequence[float] = (0.9, 0.99),
+    eps: float = 1e-12,
+    weight_decay: float = 0.0,
+    frequency: int = 10,
+) -> list[Optimizer]:
+    """SOAP for every weight. The first layer and the upsampler may have rates of their own."""
+    first = next(layer for layer in net.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
+    rates = {"first_lr": (set(first.parameters()), first_lr), "upsampler_lr": (_upsampler(net), upsampler_lr)}
+    return [SOAP(_groups(_trained(net), rates), lr, betas, eps, weight_decay, frequency)]
 
 
 def muon_and_adam(
@@ -27,28 +44,40 @@ def muon_and_adam(
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
     ]
     inner = {weight for name, weight in dense[1:-1] if "upsampl" not in name}
-    trained = [param for param in net.parameters() if param.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": [param for param in trained if param not in inner]}]
-    if upsampler_lr is not None:
-        if not upsampler_lr > 0:
-            raise ValueError(f"upsampler_lr is {upsampler_lr}, but must be positive")
-        head = {param for name, param in net.named_parameters() if "upsampl" in name}
-        groups = [
-            {"params": [param for param in groups[0]["params"] if param not in head]},
-            {"params": [param for param in trained if param in head], "lr": upsampler_lr},
-        ]
+    rest = [param for param in _trained(net) if param not in inner]
+    groups = _groups(rest, {} if upsampler_lr is None else {"upsampler_lr": (_upsampler(net), upsampler_lr)})
     first, second = betas
     return [
-        Muon([param for param in trained if param in inner], lr, momentum, nesterov, weight_decay),
+        Muon([param for param in _trained(net) if param in inner], lr, momentum, nesterov, weight_decay),
         torch.optim.Adam(groups, adam_lr, (first, second), fused=True),
     ]
 
 
+def _trained(net: nn.Module) -> list[nn.Parameter]:
+    return [param for param in net.parameters() if param.requires_grad]
+
+
+def _upsampler(net: nn.Module) -> set[nn.Parameter]:
+    return {param for name, param in net.named_parameters() if "upsampl" in name}
+
+
+def _groups(params: list[nn.Parameter], rates: dict[str, tuple[set[nn.Parameter], float | None]]) -> list[Any]:
+    """A group of the other `params`, then one for each key of `rates`, which has its members and perhaps a rate."""
+    groups = []
+    for key, (members, rate) in rates.items():
+        if not (rate is None or (isinstance(rate, int | float) and rate > 0)):
+            raise ValueError(f"{key} is {rate!r}, but must be a positive number")
+        groups.append({"params": [param for param in params if param in members], **({"lr": rate} if rate else {})})
+        params = [param for param in params if param not in members]
+    return [{"params": params}, *groups]
+
+
+_OF_A_NETWORK: dict[str, Callable[..., list[Optimizer]]] = {"SOAP": soap, "Muon": muon_and_adam}
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     name: kind
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-} | {"Muon": muon_and_adam}
+} | _OF_A_NETWORK
 
 
 def build_optimizers(net: nn.Module, section: dict[str, Any]) -> list[Optimizer]:
@@ -57,13 +86,13 @@ def build_optimizers(net: nn.Module, section: dict[str, Any]) -> list[Optimizer]
     name = options.pop("type")
     if "betas" in options:  # torch refuses the 0 in [0, 0.99].
         options["betas"] = tuple(map(float, options["betas"]))
-    if name == "Muon":
-        return muon_and_adam(net, **options)
+    if name in _OF_A_NETWORK:
+        return _OF_A_NETWORK[name](net, **options)
     if name == "SparseAdam":
         raise ValueError("SparseAdam takes only sparse gradients, and these are dense. Use Adam.")
     if name in ("Adam", "AdamW") and "foreach" not in options:
         options.setdefault("fused", True)
-    return [OPTIMIZERS[name]([param for param in net.parameters() if param.requires_grad], **options)]
+    return [OPTIMIZERS[name](_trained(net), **options)]
 
 
 def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -1,11 +1,9 @@
-"""Making BasicSR importable and giving it MAT and MATModel, without importing it."""
+"""Making BasicSR importable and giving it our networks, model and loss, without importing it."""
 
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
-
-from mat_arch.errors import InputError
 
 
 class _FunctionalTensor(ModuleType):
@@ -30,29 +28,14 @@ def register_with_basicsr() -> None:
 
 
 def _register(_: ModuleType) -> None:
-    from basicsr.utils.registry import ARCH_REGISTRY, MODEL_REGISTRY
+    from basicsr.utils.registry import ARCH_REGISTRY, LOSS_REGISTRY, MODEL_REGISTRY
 
     from mat_arch.archs.mat_arch import MAT
+    from mat_arch.models.losses import PatchRMSELoss
     from mat_arch.models.mat_model import MATModel
     from mat_arch.studies.variant import MATVariant
 
-    for registry, ours in ((ARCH_REGISTRY, MAT), (ARCH_REGISTRY, MATVariant), (MODEL_REGISTRY, MATModel)):
+    homes = {MAT: ARCH_REGISTRY, MATVariant: ARCH_REGISTRY, MATModel: MODEL_REGISTRY, PatchRMSELoss: LOSS_REGISTRY}
+    for ours, registry in homes.items():
         if ours.__name__ not in registry:  # A fork's own copy wins.
             registry.register(ours)
-
-
-def import_basicsr() -> None:
-    """Import BasicSR, or say how to repair the installation."""
-    pip = f"{sys.executable} -m pip"
-    try:
-        import_module("basicsr")
-    except ImportError as error:
-        if error.name == "basicsr":
-            cause = "BasicSR is not installed, and training and testing need it (its setup needs Python 3.12 or older)"
-            cure = f"{pip} install --no-build-isolation --no-deps basicsr==1.4.2"
-        elif error.name == "cv2" or "libGL" in str(error):
-            cause = f"OpenCV does not load ({error}). Its headless build needs no system library"
-            cure = f"{pip} uninstall -y opencv-python opencv-python-headless && {pip} install opencv-python-headless"
-        else:
-            raise
-        raise InputError(f"{cause}. Run\n    {cure}") from None

@@ -1,5 +1,5 @@
 # MAT-light x2 in a few minutes on a CPU. `python -m mat_arch.quickstart` prepares the data and runs this file.
-# The recipe is not the paper's: it reaches a fair result early, from a start that is already a cubic upscaler.
+# The recipe is that of options/train/MAT_light_x2_fast.yml, and not the paper's.
 name: quickstart
 model_type: MATModel
 scale: 2
@@ -17,6 +17,7 @@ datasets:
     gt_size: 128
     use_hflip: true
     use_rot: true
+    detail_draws: 4
     batch_size_per_gpu: 2
     num_worker_per_gpu: 0
 
@@ -28,19 +29,19 @@ path:
   pretrain_network_g: ~
 
 train:
+  total_iter: 400
+  warmup_iter: 50
   init: interpolate
+  init_gain: 16
   optim_g:
-    type: Muon
-    lr: !!float 1e-3
-    adam_lr: !!float 2e-3
-    momentum: 0.9
+    type: SOAP
+    lr: !!float 2e-3
+    first_lr: !!float 1e-2
+    upsampler_lr: !!float 5e-5
   scheduler:
     type: LinearDecayLR
-  warmup_iter: 20
-  total_iter: 400
   pixel_opt:
-    type: MSELoss  # It learns edges sooner than L1 does.
-    loss_weight: 100  # Keeps the gradients well above Adam's epsilon.
+    type: PatchRMSELoss
 
 logger:
   print_freq: 50

@@ -38,19 +38,19 @@ path:
   strict_load_g: false  # The upsampler has another shape.
 
 train:
-  total_iter: 3000
+  total_iter: 2500
   warmup_iter: 50
   init: interpolate  # The upsampler starts as the x2 one, interpolated.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
   optim_g:
-    type: Muon
-    lr: !!float 1e-3
-    adam_lr: !!float 1e-3
-    upsampler_lr: !!float 1.5e-5  # Low, because the upsampler's input is 16 times as large as usual.
+    type: SOAP
+    lr: !!float 2e-3
+    first_lr: !!float 1e-2  # The first convolution's weights are 16 times as large as usual,
+    upsampler_lr: !!float 5e-5  # and the upsampler's a sixteenth.
   scheduler:
     type: LinearDecayLR
   pixel_opt:
-    type: L1Loss
+    type: PatchRMSELoss
 
 val:
   val_freq: 1000

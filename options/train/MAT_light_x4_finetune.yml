@@ -34,14 +34,14 @@ train:
   warmup_iter: 50
   precision: fp32  # bf16 is faster on hardware that has it.
   optim_g:
-    type: Muon
-    lr: !!float 3e-4
-    adam_lr: !!float 3e-4
-    upsampler_lr: !!float 5e-6  # Low, because the upsampler's input is 16 times as large as usual.
+    type: SOAP
+    lr: !!float 4e-4
+    first_lr: !!float 2e-3  # The first convolution's weights are 16 times as large as usual,
+    upsampler_lr: !!float 1e-5  # and the upsampler's a sixteenth.
   scheduler:
     type: LinearDecayLR
   pixel_opt:
-    type: L1Loss
+    type: PatchRMSELoss
 
 logger:
   print_freq: 100

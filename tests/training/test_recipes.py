@@ -49,7 +49,7 @@ def test_muon_takes_the_bodys_matrices_and_adam_the_rest(upsampler):
         assert (param in muon) == bool(re.fullmatch(matrix, name)) != (param in adam), name
 
 
-@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"SparseAdam", "Muon"}))
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"SparseAdam", "Muon", "SOAP"}))
 def test_torchs_optimizers_go_by_name(name):
     (optimizer,) = build_optimizers(torch.nn.Linear(2, 2), {"type": name, "lr": 0.01})
     assert type(optimizer) is getattr(torch.optim, name)

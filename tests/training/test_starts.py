@@ -73,6 +73,7 @@ def test_the_upsampler_moves_at_its_own_rate(tmp_path, train_file, weights, whol
 def test_the_fast_recipe_resumes_exactly_on_two_ranks(tmp_path, train_file):
     fast = read_options(ROOT / "options/train/MAT_light_x2_fast.yml")
     settings = [f"train:{key}={fast['train'][key]}" for key in ("init", "init_gain", "optim_g", "scheduler")]
+    settings += [f"train:pixel_opt={fast['train']['pixel_opt']}"]
     settings += [f"datasets:train:detail_draws={fast['datasets']['train']['detail_draws']}", "train:total_iter=4"]
     straight = run_ranks(tmp_path / "straight", train_file, *settings, before=(None, None))[0].succeeded()
     state = f"path:resume_state={straight.root}/experiments/run/training_states/2.state"

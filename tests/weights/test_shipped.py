@@ -94,6 +94,6 @@ def test_fine_tuning_starts_from_them(tmp_path):
     pairs = write_pairs(tmp_path / "data", 2, scale=4, side=64)
     settings = [f"datasets:train:{key}={pairs[key]}" for key in ("dataroot_gt", "dataroot_lq")]
     file, name = ROOT / "options/train/MAT_light_x4_finetune.yml", "MAT_light_x4_finetune"
-    done = run(tmp_path, file, *settings, "num_gpu=0", "train:total_iter=1", command="train").succeeded()
+    done = run(tmp_path, file, *settings, "num_gpu=0", "train:total_iter=2", command="train").succeeded()
     tuned, shipped = done.checkpoint(name=name)["params"], mat_arch.load("MAT_light_x4").state_dict()
     assert 0 < max((tuned[key] - shipped[key]).abs().max() for key in shipped) < 1e-3

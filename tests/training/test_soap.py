@@ -1,0 +1,116 @@
+"""SOAP, and the loss that the fast recipe uses with it."""
+
+import numpy as np
+import pytest
+import torch
+from skimage.metrics import mean_squared_error
+
+from mat_arch import MAT
+from mat_arch.models.losses import PatchRMSELoss
+from mat_arch.models.optimizers import build_optimizers
+from mat_arch.models.soap import SOAP
+from tests.tiny import TINY
+from tests.training.harness import after_iteration, run
+
+SETTINGS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-12, "weight_decay": 0.0, "frequency": 3}
+
+
+def optimized(gradients, kind=SOAP, **settings):
+    """Weights of zero, after a step for each list of gradients."""
+    params = [torch.zeros_like(each) for each in gradients[0]]
+    optimizer = kind(params, **(settings or SETTINGS))
+    for grads in gradients:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer.step()
+    return params
+
+
+def noise(steps, *shapes):
+    torch.manual_seed(0)
+    return [[torch.randn(shape, dtype=torch.float64) for shape in shapes] for _ in range(steps)]
+
+
+def one_matrix(gradients):
+    """The algorithm for a matrix, written out with NumPy."""
+    first, *others = gradients
+    left, right = 0.1 * first @ first.T, 0.1 * first.T @ first
+    u, _, vt = np.linalg.svd(first)
+    v, weight, mean, square = vt.T, 0 * first, 0 * first, 0 * first
+    for step, grad in enumerate(others, 1):
+        mean, square = 0.8 * mean + 0.2 * grad, 0.9 * square + 0.1 * (u.T @ grad @ v) ** 2
+        weight -= 0.1 * u @ (u.T @ mean @ v / (1 - 0.8**step) / np.sqrt(square / (1 - 0.9**step))) @ v.T
+        left, right = 0.9 * left + 0.1 * grad @ grad.T, 0.9 * right + 0.1 * grad.T @ grad
+        if step in (1, 2, 3, 6, 9):
+            rows, columns = np.argsort(-np.diag(u.T @ left @ u)), np.argsort(-np.diag(v.T @ right @ v))
+            u, v = np.linalg.qr(left @ u[:, rows])[0], np.linalg.qr(right @ v[:, columns])[0]
+            square = square[rows][:, columns]
+    return weight
+
+
+def test_matrices_and_pointwise_convolutions_follow_the_algorithm():
+    gradients = noise(11, (5, 5), (5, 5), (5, 4), (4, 5, 1, 1))
+    for i, weight in enumerate(optimized(gradients)):
+        expected = one_matrix([grads[i].flatten(1).numpy() for grads in gradients])
+        np.testing.assert_allclose(weight.flatten(1), expected, atol=1e-8)
+
+
+def test_vectors_get_adam_from_the_second_step_on():
+    gradients = noise(6, (7,), (7, 1, 1, 1))
+    adam = optimized(gradients[1:], torch.optim.Adam, lr=0.1, betas=(0.8, 0.9), eps=1e-12)
+    torch.testing.assert_close(optimized(gradients), adam)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4, 5, 3, 3), 0), ((4, 5, 3, 3), 1), ((4, 5, 3, 3), 3), ((9, 1, 3, 3), 2)]
+)
+def test_turning_the_gradients_turns_the_result(shape, axis):
+    gradients = noise(8, shape)
+    rotation = torch.linalg.qr(torch.randn(shape[axis], shape[axis], dtype=torch.float64)).Q
+
+    def turned(x):
+        return (x.movedim(axis, -1) @ rotation).movedim(-1, axis)
+
+    torch.testing.assert_close(optimized([[turned(g)] for (g,) in gradients])[0], turned(optimized(gradients)[0]))
+
+
+def test_a_weight_without_gradients_only_decays():
+    used, unused = torch.ones(3, 4), torch.ones(3, 4)
+    optimizer = SOAP([unused, used], **SETTINGS | {"weight_decay": 0.5})
+    for _ in range(5):
+        used.grad = torch.randn(3, 4)
+        optimizer.step()
+    torch.testing.assert_close(unused, torch.full((3, 4), 0.95**4))
+    assert used.isfinite().all()
+
+
+def test_the_ends_of_the_network_have_their_own_rates():
+    net = MAT(**TINY)
+    (optimizer,) = build_optimizers(net, {"type": "SOAP", "lr": 1, "first_lr": 2, "upsampler_lr": 3})
+    rates = {param: group["lr"] for group in optimizer.param_groups for param in group["params"]}
+    for name, param in net.named_parameters():
+        assert rates[param] == {"fea_conv": 2, "upsampler": 3}.get(name.partition(".")[0], 1)
+
+
+@pytest.mark.parametrize("setting", ["first_lr: 0", "upsampler_lr: high", "betas: [0.9, 1]", "frequency: 0"])
+def test_a_bad_setting_is_named(tmp_path, train_file, setting):
+    done = run(tmp_path, train_file, f"train:optim_g={{type: SOAP, lr: 0.1, {setting}}}")
+    done.refused("train.optim_g", setting.partition(":")[0])
+
+
+def spoil(model):
+    model.net_g.fea_conv.bias.data.fill_(torch.nan)
+
+
+def test_divergence_is_reported_as_with_any_optimizer(tmp_path, train_file):
+    settings = "train:optim_g={type: SOAP, lr: 0.1}", "logger:print_freq=4", "logger:save_checkpoint_freq=4"
+    run(tmp_path, train_file, *settings, before=after_iteration(1, spoil)).refused("not finite")
+
+
+def test_the_loss_is_the_mean_of_the_patches_errors():
+    torch.manual_seed(0)
+    output, target = torch.rand(2, 3, 3, 8, 8) * torch.tensor([1, 3, 9]).view(3, 1, 1, 1)
+    errors = [mean_squared_error(a.numpy(), b.numpy()) ** 0.5 for a, b in zip(output, target, strict=True)]
+    assert PatchRMSELoss(2)(output, target) == pytest.approx(2 * np.mean(errors), rel=1e-5)
+    PatchRMSELoss()(target.requires_grad_(), target.detach()).backward()
+    assert target.grad.eq(0).all()
