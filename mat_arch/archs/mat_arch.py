@@ -1,8 +1,8 @@
 """MAT, the Multi-Range Attention Transformer for image super-resolution (Xie et al., arXiv:2411.17214).
 
-This file needs only torch: copy it into the `archs` folder of a BasicSR fork and it registers `MAT` there. Where the
-`mat_arch` package is installed too, its kernels compute the layers below, and step aside for any that you edit,
-replace or hook. Equation numbers are the paper's. MIT licence.
+This file needs only torch, 1.13 or later: copy it into the `archs` folder of a BasicSR fork and it registers `MAT`
+there. Where the `mat_arch` package is installed too, its kernels compute the layers below, and step aside for any that
+you edit, replace or hook. Equation numbers are the paper's. MIT licence.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,14 @@ RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
 MIN_SIDE = 64  # the training patch, which the published dilations span
 TILE = 4  # queries along a side of a tile: larger ones gather fewer keys and mask more logits
 CHUNK_LOGITS = 1 << 22  # logits computed at once
+
+
+def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    return (q @ k.mT * q.shape[-1] ** -0.5 + mask).softmax(-1) @ v
+
+
+if not hasattr(F, "scaled_dot_product_attention"):  # torch 1
+    F = SimpleNamespace(**vars(F), scaled_dot_product_attention=dot_product_attention)  # type: ignore[assignment]
 
 
 def window_starts(length: int, size: int, dilation: int, device: torch.device | None = None) -> Tensor:
@@ -267,7 +276,7 @@ def reflect_to(x: Tensor, dim: int, least: int) -> Tensor:
     length = x.shape[dim]
     if isinstance(length, int) and length >= least:
         return x
-    position = torch.arange(torch.sym_max(length, least), device=x.device)
+    position = torch.arange(least if isinstance(length, int) else torch.sym_max(length, least), device=x.device)
     period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
     return x.index_select(dim, torch.minimum(position % period, period - position % period))
 
