@@ -20,14 +20,14 @@ benchmark: .venv/.test
 	$(PIP) spandrel-extra-arches
 	$(BIN)/python -m benchmarks.cpu
 
-# BasicSR goes in by itself. Left to pip, its build fetches a second torch, and it brings an OpenCV that needs libGL
-# and a nightly TensorBoard that does not start.
+# BasicSR goes in by itself: see docs/install.md.
 .venv/.installed: requirements.txt setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip setuptools wheel
 	grep -v '^basicsr' requirements.txt > .venv/requirements.txt
 	$(PIP) --requirement .venv/requirements.txt
-	$(PIP) --no-deps --no-build-isolation "$$(grep '^basicsr' requirements.txt)" --editable .
+	$(PIP) --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m mat_arch.install_basicsr
 	touch $@
 
 # NATTEN's setup.py imports torch. Without a GPU to build for, it compiles nothing, which is enough for the tests.

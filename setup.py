@@ -7,8 +7,10 @@ OPTIONS = ["mat_arch.options", *(f"mat_arch.options.{name}" for name in find_nam
 
 setup(
     name="mat_arch",
-    version="0.1.0",
+    version="0.2.0",
     description="The Multi-Range Attention Transformer for image super-resolution, as a BasicSR plugin",
+    long_description=(HERE / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
     license="MIT AND CC-BY-SA-4.0",
     python_requires=">=3.11",
     # options/ travels inside the package, for `prepare options` and the quickstart.

@@ -4,15 +4,15 @@ import argparse
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mat_arch.errors import reported
-from mat_arch.plugin.registration import import_basicsr
+from mat_arch.parsers import job_parsers
+from mat_arch.tables import as_text
 
 if TYPE_CHECKING:
-    from mat_arch.studies.report import Report
+    from mat_arch.analysis.report import Report
 
-_PROGRAM = "python -m mat_arch.analyze"
 _JOBS = {
     "complexity": (
         "parameters, Multi-Adds, latency and peak memory",
@@ -37,15 +37,7 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    examples = {job: f"  {_PROGRAM} {job} {arguments}" for job, (_, arguments) in _JOBS.items()}
-    raw: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
-    parser = argparse.ArgumentParser(_PROGRAM, None, __doc__, "\n".join(["examples:", *examples.values()]), **raw)
-    jobs = parser.add_subparsers(dest="job", required=True)
-    complexity, lam, erf, compare = (
-        jobs.add_parser(job, help=text, description=f"Shows {text}.", epilog=f"example:\n{examples[job]}", **raw)
-        for job, (text, _) in _JOBS.items()
-    )
-
+    parser, (complexity, lam, erf, compare) = job_parsers("analyze", __doc__, _JOBS)
     add = complexity.add_argument
     add("-opt", "--opt", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="option files")
     add("--sizes", type=_size, nargs="+", default=[(1280, 720)], metavar="WxH", help="of the output; default: 1280x720")
@@ -73,13 +65,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _analyze(args: argparse.Namespace) -> "Report":
-    from mat_arch.studies import compare, erf, lam, subjects
+    from mat_arch.analysis import compare, complexity, erf, lam, subjects
 
     if args.job == "complexity":
-        import_basicsr()
-        from mat_arch.studies.complexity import complexity
-
-        return complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
+        return complexity.complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
     models = subjects.trained(args.models, args.labels)
     if args.job == "lam":
         return lam.lam(models, args.image, args.patch, args.size)
@@ -92,11 +81,11 @@ def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     picture = args.out or Path("results", "analyze", f"{args.job}.png")
     with reported():
-        from mat_arch.studies.report import check_output
+        from mat_arch.analysis.report import check_output
 
         check_output(picture, args.overwrite or not args.out)
         report = _analyze(args)
-        print(report.table())
+        print(as_text(report.rows))
         report.save(picture)
     print(f"Wrote {picture} and {picture.with_suffix('.csv')}")
 

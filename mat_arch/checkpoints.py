@@ -8,18 +8,17 @@ import zipfile
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
+from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 from mat_arch.shapes import config_from_shapes
+from mat_arch.studies.variant import MATVariant
 from mat_arch.weights import NAMES_HINT, locate
-
-if TYPE_CHECKING:
-    from mat_arch.archs.mat_arch import MAT
 
 FORMAT_VERSION = 1
 ENTRIES = ("params_ema", "params")  # BasicSR's names, the preferred one first.
@@ -38,16 +37,13 @@ class Weights(NamedTuple):
     key: str | None
 
 
-def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> "MAT":
+def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> MAT:
     """The network in a checkpoint or safetensors file, on the CPU and in eval mode.
 
     `path` may also name the package's own weights: `MAT_light_x2`, `MAT_light_x3` or `MAT_light_x4`.
     `key` is as for `read_weights`. `options` are constructor keys that go over the file's, such as `backend`,
     `self_ensemble`, or the `dilations` of a file that stores no configuration.
     """
-    from mat_arch.archs.mat_arch import MAT
-    from mat_arch.studies.variant import MATVariant
-
     state, config, _ = read_weights(path, key)
     try:
         config = config or config_from_shapes(state)

@@ -1,5 +1,6 @@
 """Errors that the user can mend, and how commands report them."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,26 @@ class InputError(ValueError):
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """End a command on bad input, a refusal by the system or Ctrl-C with a message in place of a traceback."""
+    """End a command on bad input, a broken installation or Ctrl-C with a message in place of a traceback."""
     try:
         yield
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ImportError as error:
+        if not (advice := _advice(error)):
+            raise
+        sys.exit(f"error: {advice}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _advice(error: ImportError) -> str | None:
+    python = f"{shlex.quote(sys.executable)} -m"
+    if error.name == "basicsr":
+        return f"this needs BasicSR, which is not installed. Run\n    {python} mat_arch.install_basicsr"
+    if error.name == "cv2" or "libGL" in str(error):
+        return (
+            f"OpenCV does not load ({error}). Its headless build needs no system library. Run\n"
+            f"    {python} pip install --force-reinstall --no-deps opencv-python-headless"
+        )
+    return None

@@ -1,22 +1,15 @@
 """Export weights to ONNX, to safetensors, or to a .pth in the authors' layout."""
 
-import argparse
 from pathlib import Path
 
 from mat_arch.errors import reported
+from mat_arch.parsers import command_parser
 
-EXAMPLES = """examples:
-  python -m mat_arch.export experiments/my_run/models/net_g_latest.pth -o mat.onnx
-  python -m mat_arch.export MAT_light_x4 -o mat.pth"""
+_EXAMPLES = "experiments/my_run/models/net_g_latest.pth -o mat.onnx", "MAT_light_x4 -o mat.pth"
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m mat_arch.export",
-        description=__doc__,
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = command_parser("export", __doc__, *_EXAMPLES)
     add = parser.add_argument
     add("weights", type=Path, metavar="WEIGHTS", help="a .pth or .safetensors file, or MAT_light_x2, _x3 or _x4")
     add("-o", "--output", required=True, type=Path, metavar="F", help="ends in .onnx, .safetensors or .pth")

@@ -3,13 +3,11 @@
 import argparse
 from pathlib import Path
 
-from mat_arch.data.benchmark import prepare_benchmark
 from mat_arch.data.layout import SCALES
-from mat_arch.data.option_files import copy_options
-from mat_arch.data.training_set import prepare_training_set
 from mat_arch.errors import reported
+from mat_arch.parsers import job_parsers
+from mat_arch.plugin.shipped_options import copy_options
 
-_PROGRAM = "python -m mat_arch.prepare"
 _JOBS = {
     "train": (
         "LMDBs of crops, named after OUT's last part; goes on where an earlier run stopped",
@@ -21,22 +19,11 @@ _JOBS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    examples = {job: f"  {_PROGRAM} {job} {arguments}" for job, (_, arguments) in _JOBS.items()}
-    raw = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
-        _PROGRAM, description=__doc__, epilog="\n".join(["examples:", *examples.values()]), formatter_class=raw
-    )
-    jobs = parser.add_subparsers(dest="job", required=True)
-    for job, (text, _) in _JOBS.items():
-        command = jobs.add_parser(
-            job, help=text, description=f"Writes {text}.", epilog=f"example:\n{examples[job]}", formatter_class=raw
-        )
-        if job != "options":
-            many = job == "train"
-            command.add_argument("source", metavar="HR_DIR", type=Path, nargs="+" if many else None, help="HR images")
-            command.add_argument(
-                "--scale", type=int, nargs="+", default=SCALES, choices=SCALES if many else None, help="default: 2 3 4"
-            )
+    parser, (train, benchmark, options) = job_parsers("prepare", __doc__, _JOBS)
+    for command, count, choices in (train, "+", SCALES), (benchmark, None, None):
+        command.add_argument("source", metavar="HR_DIR", type=Path, nargs=count, help="HR images")
+        command.add_argument("--scale", type=int, nargs="+", default=SCALES, choices=choices, help="default: 2 3 4")
+    for command in train, benchmark, options:
         command.add_argument("out", metavar="OUT", type=Path, help="the folder to write into")
     return parser
 
@@ -44,6 +31,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with reported():
+        from mat_arch.data.benchmark import prepare_benchmark  # Here, where a broken OpenCV is reported.
+        from mat_arch.data.training_set import prepare_training_set
+
         if args.job == "train":
             counts, unit = prepare_training_set(args.source, args.out, args.scale), "crops"
         elif args.job == "benchmark":

@@ -2,12 +2,17 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-PATCH = 64  # The published sparse attention spreads each range over one training patch.
+from mat_arch.archs.mat_arch import MIN_SIDE
+
+
+def published_dilations(ranges: Sequence[int]) -> list[list[int]]:
+    """The authors' sparse attention spreads each range over one training patch."""
+    return [[1] * len(ranges), [max(MIN_SIDE // size, 1) for size in ranges]]
 
 
 def config_from_shapes(state: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -43,7 +48,7 @@ def config_from_shapes(state: Mapping[str, Tensor]) -> dict[str, Any]:
         "depth": len(shapes(r"body\.0\.mabs\.(\d+)\.norm1\.weight")),
         "num_head": sum(heads for heads, *_ in biases),
         "kernel_sizes": ranges,
-        "dilations": [[1] * len(ranges), [max(PATCH // size, 1) for size in ranges]],
+        "dilations": published_dilations(ranges),
         "expanded_ratio": ratio("body.0.lab.net.0"),
         "squeeze_factor": outputs("body.0.lab.net.0") // outputs("body.0.lab.net.4.attention.1"),
         "local_dwconv": state["body.0.lab.net.2.weight"].shape[-1],

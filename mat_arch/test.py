@@ -1,19 +1,17 @@
-"""Score weights on benchmarks through BasicSR. Images and scores.csv go to results/<name> under the working directory.
-
-examples:
-  python -m mat_arch.test -opt options/test/MAT_light_x2.yml
-  python -m mat_arch.test -opt options/test/MAT_light_x2.yml --force_yml path:pretrain_network_g=weights.pth
-"""
+"""Score weights on benchmarks through BasicSR, into results/<name> under the working directory."""
 
 from mat_arch.errors import reported
 from mat_arch.plugin.arguments import parse_arguments
-from mat_arch.plugin.registration import import_basicsr
+
+_EXAMPLES = (
+    "-opt options/test/MAT_light_x4_shipped.yml",
+    "-opt options/test/MAT_light_x2.yml --force_yml path:pretrain_network_g=weights.pth",
+)
 
 
 def main() -> None:
-    arguments = parse_arguments("test", __doc__)
+    arguments = parse_arguments("test", __doc__, *_EXAMPLES)
     with reported():
-        import_basicsr()
         from mat_arch.plugin.pipelines import test
 
         if table := test(arguments):

@@ -5,21 +5,14 @@ import sys
 from pathlib import Path
 
 from mat_arch.errors import reported
+from mat_arch.parsers import command_parser
 from mat_arch.weights import DEFAULT_SCALE, for_scale
 
-EXAMPLES = """examples:
-  python -m mat_arch.upscale photo.jpg -o big.png
-  python -m mat_arch.upscale photos/ -o big/ --scale 2 --compare
-  torchrun --nproc-per-node 4 -m mat_arch.upscale photos/ -o big/ --weights net_g_latest.pth"""
+_EXAMPLES = "photo.jpg -o big.png", "photos/ -o big/ --scale 2 --compare", "photos/ -o big/ --weights net_g_latest.pth"
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m mat_arch.upscale",
-        description=__doc__,
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = command_parser("upscale", __doc__, *_EXAMPLES)
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, WebP, TIFF or BMP files, or folders of them")
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="an image's name for one file, else a folder")

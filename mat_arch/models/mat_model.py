@@ -14,12 +14,12 @@ from basicsr.utils import get_root_logger
 from torch import Tensor, nn
 
 from mat_arch.checkpoints import FORMAT_VERSION, read_weights, write_checkpoint
+from mat_arch.devices import autocast, cuda_math
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
 from mat_arch.models.distributed import AutocastDataParallel, distributed
 from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
 from mat_arch.models.optimizers import build_optimizers, restore_optimizer
-from mat_arch.models.precision import autocast, cuda_math
 from mat_arch.models.schedules import build_scheduler, set_rates
 from mat_arch.models.scores import Scores, means
 from mat_arch.models.validation import score_dataset
@@ -228,7 +228,7 @@ class MATModel(SRModel):
         """Through `test`, to which a subclass may add padding. It never gets DDP, which would wait for idle ranks."""
         model = copy(self)
         model.net_g = model.net_g_ema = net
-        with torch.no_grad(), cuda_math(precision, tune=False), autocast(self.device, precision):
+        with torch.no_grad(), cuda_math(precision), autocast(self.device, precision):
             model.test()
         self._bare.train(self.is_train)
         return model.output.float()

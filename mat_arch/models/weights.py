@@ -6,10 +6,10 @@ from torch import nn
 
 from mat_arch.checkpoints import Weights, read_weights
 from mat_arch.errors import InputError
+from mat_arch.shapes import published_dilations
 from mat_arch.weights import NAMES_HINT, locate
 
-# By kernel_sizes. Dilations leave no trace in a state dict, and the authors' files hold nothing else.
-_PUBLISHED_DILATIONS = {(7, 9, 11): [[1, 1, 1], [9, 7, 5]], (13, 15, 17): [[1, 1, 1], [4, 4, 3]]}
+_PUBLISHED_RANGES = [7, 9, 11], [13, 15, 17]
 
 
 def fitted_weights(
@@ -34,7 +34,8 @@ def fitted_weights(
         for name, value in config.items()
         if stored.get(name, value) != value
     ]
-    published = _PUBLISHED_DILATIONS.get(tuple(config.get("kernel_sizes", ())))
+    # Dilations leave no trace in a state dict, and the authors' files hold nothing else.
+    published = config.get("kernel_sizes") in _PUBLISHED_RANGES and published_dilations(config["kernel_sizes"])
     if not stored and not resuming and published and config["dilations"] != published:
         differences.append(
             f"dilations is {config['dilations']} in network_g, and a file that records none is taken to have the "

@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
+from mat_arch.parsers import command_parser
 
-def parse_arguments(command: str, description: str | None) -> argparse.Namespace:
-    """The flags of `python -m mat_arch.<command>`. `description` is its help, with examples."""
-    parser = argparse.ArgumentParser(
-        f"python -m mat_arch.{command}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+
+def parse_arguments(command: str, description: str | None, *examples: str) -> argparse.Namespace:
+    parser = command_parser(command, description, *examples)
     add = parser.add_argument
     add("-opt", "--opt", type=Path, required=True, metavar="FILE", help="the option file (see docs/options.md)")
     add(

@@ -1,17 +1,15 @@
-"""Train MAT-light ×2 on scikit-image's photographs for a few minutes, and compare it with bicubic on three others."""
+"""Train MAT-light ×2 on scikit-image's photographs for a few minutes, and compare it with bicubic on three others.
 
-import argparse
+It writes to datasets/, experiments/ and results/ under the working directory.
+"""
 
 from mat_arch.errors import reported
+from mat_arch.parsers import command_parser
 from mat_arch.quickstart.steps import run_steps
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m mat_arch.quickstart",
-        description=f"{__doc__} Writes to datasets/, experiments/ and results/ under the working directory.",
-        epilog="example: python -m mat_arch.quickstart --iterations 2000",
-    )
+    parser = command_parser("quickstart", __doc__, "--iterations 2000")
     parser.add_argument("--iterations", type=int, metavar="N", help="default: as options/quickstart/train.yml says")
     args = parser.parse_args()
     with reported():

@@ -1,1 +1,1 @@
-"""The paper's ablations and analyses. docs/studies.md maps its tables and figures to them."""
+"""The networks of the paper's ablations: MAT with some of its layers replaced."""

@@ -9,19 +9,13 @@ import torch
 from torch import Tensor
 
 from mat_arch.archs.mat_arch import MAT
+from mat_arch.devices import is_out_of_memory
 from mat_arch.errors import InputError
 from mat_arch.upscaling import alpha, memory, tiling
 from mat_arch.upscaling.picture import has_alpha, white
 
 USABLE = 0.7  # Of the free memory. The rest is for the allocator's waste, and for reading and writing meanwhile.
 LUMA = (0.299, 0.587, 0.114)
-
-
-def best_device(index: int = 0) -> torch.device:
-    """CUDA, else Apple's GPU, else the CPU. `index` spreads processes over the GPUs."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", index % torch.cuda.device_count())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 @dataclass
@@ -63,7 +57,7 @@ class Enlarger:
             try:
                 return self._in_tiles(pixels, result, int(tile), share)
             except (RuntimeError, MemoryError) as error:
-                if not memory.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if tile // 2 < tiling.MIN_TILE:
                     raise MemoryError from None

@@ -11,23 +11,29 @@ from PIL import Image
 
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.checkpoints import load
+from mat_arch.devices import best_device
 from mat_arch.errors import InputError
-from mat_arch.upscaling.enlarger import Enlarger, best_device
+from mat_arch.upscaling.enlarger import Enlarger
 from mat_arch.upscaling.picture import from_pil
 from mat_arch.upscaling.reading import check_image, check_size
+from mat_arch.weights import DEFAULT_SCALE, FILES
 
 AnyImage = TypeVar("AnyImage", np.ndarray, Image.Image)
 
 
 def upscale_image(
-    image: AnyImage, weights: MAT | str | PathLike[str], *, tile: int | None = None, self_ensemble: bool | None = None
+    image: AnyImage,
+    weights: MAT | str | PathLike[str] = FILES[DEFAULT_SCALE],
+    *,
+    tile: int | None = None,
+    self_ensemble: bool | None = None,
 ) -> AnyImage:
     """`image`, enlarged by the network's scale, as the same kind of object.
 
     An array is (H, W) or (H, W, C): grey or RGB, then perhaps straight alpha, as uint8, uint16, or floats in [0, 1].
-    A PIL image comes back upright, with its ICC profile. `weights` is a file or a name such as "MAT_light_x4", which
-    runs on the best device, or a network, which runs where it is. `tile` bounds a tile's side; without it, tiles are
-    used only if memory is short.
+    A PIL image comes back upright, with its ICC profile. `weights` is a file or a name such as "MAT_light_x4" (the
+    default), which runs on the best device, or a network, which runs where it is. `tile` bounds a tile's side; without
+    it, tiles are used only if memory is short.
     """
     net = weights if isinstance(weights, MAT) else load(weights).to(best_device())
     enlarge = Enlarger(net, tile)

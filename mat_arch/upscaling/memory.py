@@ -38,12 +38,6 @@ def bytes_per_pixel(net: MAT, device: torch.device) -> int:
     return int(4 * (widest * (3.2 if fused else 6) + enlarged * (6 if net.self_ensemble else 3.5)))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # On a CPU and on MPS, torch raises a plain RuntimeError.
-    words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or any(word in str(error) for word in words)
-
-
 def _free_in_cgroups() -> list[int]:
     """What is left under each limit of a container. The page cache counts as free, since the kernel gives it up."""
     free = []

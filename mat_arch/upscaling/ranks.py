@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from mat_arch.checkpoints import load
+from mat_arch.devices import best_device
 from mat_arch.errors import InputError
 from mat_arch.upscaling.batch import Batch
-from mat_arch.upscaling.enlarger import best_device
 from mat_arch.upscaling.jobs import Job
 
 

@@ -8,11 +8,11 @@ import torch
 import yaml
 from torch import nn
 
+from mat_arch.analysis.counting import count_multi_adds, count_parameters
+from mat_arch.analysis.subjects import Subject, untrained
+from mat_arch.analysis.timing import resident_peak
 from mat_arch.analyze import main
 from mat_arch.plugin.option_files import read_options
-from mat_arch.studies.counting import count_multi_adds, count_parameters
-from mat_arch.studies.subjects import Subject, untrained
-from mat_arch.studies.timing import resident_peak
 from tests.tiny import ROOT, TINY
 
 # The paper prints these in thousands, and Table 6 only says that they are equal.

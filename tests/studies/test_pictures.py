@@ -13,13 +13,13 @@ from skimage import color, data, metrics
 from torch import nn
 
 import mat_arch
+from mat_arch.analysis.erf import receptive_field, side_holding
+from mat_arch.analysis.lam import attribute, diffusion_index
+from mat_arch.analysis.subjects import Subject
 from mat_arch.analyze import main
 from mat_arch.checkpoints import write_checkpoint
 from mat_arch.data.resize import downscale
 from mat_arch.models.interpolating import start_by_interpolating
-from mat_arch.studies.erf import receptive_field, side_holding
-from mat_arch.studies.lam import attribute, diffusion_index
-from mat_arch.studies.subjects import Subject
 from tests.tiny import TINY
 
 PHOTO = data.astronaut()[40:200, 150:330]

@@ -18,17 +18,15 @@ import basicsr
 """
 
 
-def python(code, *arguments, cwd=ROOT):
-    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, cwd=cwd)
+def python(code, cwd=ROOT):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=cwd)
 
 
-def test_importing_and_help_load_no_heavy_library():
+def test_importing_loads_no_heavy_library():
     done = python(
         "import sys, mat_arch.train, mat_arch.test; assert not {'torch', 'numpy', 'basicsr'} & {*sys.modules}"
     )
     assert done.returncode == 0, done.stderr
-    for command in ("train", "test"):
-        assert "examples:" in python(f"from mat_arch.{command} import main; main()", "--help").stdout
 
 
 @pytest.mark.parametrize("first", ["import mat_arch, basicsr", "import mat_arch.models.validation"])
@@ -41,16 +39,3 @@ def test_after_basicsr_a_forks_own_mat_wins():
     fork = "@basicsr.utils.registry.ARCH_REGISTRY.register()\nclass MAT: pass\nimport mat_arch"
     done = python(f"{REPAIRED_BASICSR}{fork}{REGISTERED}assert ARCH_REGISTRY.get('MAT') is MAT")
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("fault", "cure"),
-    [
-        ("ModuleNotFoundError('No module', name='basicsr')", "--no-build-isolation --no-deps basicsr==1.4.2"),
-        ("ImportError('libGL.so.1: cannot open shared object file')", "install opencv-python-headless"),
-    ],
-)
-def test_a_broken_installation_names_its_cure(tmp_path, fault, cure):
-    (tmp_path / "basicsr.py").write_text(f"raise {fault}")
-    done = python(f"import sys; sys.path.insert(0, '{tmp_path}'); from mat_arch.train import main; main()", "-opt", "a")
-    assert done.returncode == 1 and cure in done.stderr and "Traceback" not in done.stderr

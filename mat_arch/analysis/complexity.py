@@ -7,13 +7,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from mat_arch.analysis.counting import count_multi_adds, count_parameters
+from mat_arch.analysis.report import Report
+from mat_arch.analysis.subjects import name, untrained
+from mat_arch.analysis.timing import describe_device, measure
 from mat_arch.errors import InputError
 from mat_arch.plugin.components import built
 from mat_arch.plugin.option_files import read_options
-from mat_arch.studies.counting import count_multi_adds, count_parameters
-from mat_arch.studies.report import Report, Row
-from mat_arch.studies.subjects import name, untrained
-from mat_arch.studies.timing import describe_device, measure
+from mat_arch.tables import Row
 
 AXES = {"multi_adds_g": "Multi-Adds (G)", "latency_ms": "Latency (ms)", "peak_mib": "Peak memory (MiB)"}
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from mat_arch.analysis.subjects import Subject
 from mat_arch.archs.mat_arch import Operations
-from mat_arch.studies.subjects import Subject
 
 # What the paper counts beside the products, for each element of the operator's input.
 _EXTRAS = {torch.ops.aten.native_layer_norm: 5, torch.ops.aten._softmax: 1, torch.ops.aten._safe_softmax: 1}

@@ -13,12 +13,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from mat_arch.analysis.subjects import untrained
+from mat_arch.devices import autocast, best_device, cuda_math, is_out_of_memory
 from mat_arch.errors import InputError
-from mat_arch.models.precision import autocast, cuda_math
 from mat_arch.plugin.option_files import Options
-from mat_arch.studies.subjects import untrained
-from mat_arch.upscaling.enlarger import best_device
-from mat_arch.upscaling.memory import is_out_of_memory
 
 WARM_UP = 64  # the side of an input that only loads the kernels
 POLL = 0.001  # seconds between two looks at the process's memory
@@ -66,7 +64,7 @@ def _measure(path: Path, opt: Options, size: tuple[int, int], runs: int, precisi
         torch.get_device_module(device).synchronize()
         return time.perf_counter() - start
 
-    with torch.inference_mode(), cuda_math(precision, tune=False), autocast(device, precision):
+    with torch.inference_mode(), cuda_math(precision), autocast(device, precision):
         timed(WARM_UP, WARM_UP)
         peak = (_cuda_peak if device.type == "cuda" else resident_peak)(lambda: timed(*size))
         return Cost(median(timed(*size) for _ in range(runs)), peak)

@@ -1,7 +1,5 @@
 """What every analysis gives: rows of numbers and a figure."""
 
-import csv
-import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,8 +12,8 @@ from matplotlib.patches import Rectangle
 
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
+from mat_arch.tables import Row, write_csv
 
-Row = dict[str, Any]
 FORMATS = (".png", ".pdf", ".svg")
 PANEL = 1.9  # inches: three or four panels fill a page's width, with text of the page's size
 # Publishers refuse the Type 3 fonts that are matplotlib's default.
@@ -26,19 +24,9 @@ class Report(NamedTuple):
     rows: list[Row]
     draw: Callable[[Figure], None]
 
-    def table(self) -> str:
-        lines = [list(self.rows[0]), *([_text(value) for value in row.values()] for row in self.rows)]
-        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        return "\n".join("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines)
-
     def save(self, picture: Path) -> None:
         """The figure, and the rows beside it as CSV."""
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows)
-        with atomic_write(picture.with_suffix(".csv")) as file:
-            file.write(text.getvalue().encode(errors="surrogateescape"))
+        write_csv(picture.with_suffix(".csv"), self.rows)
         with rc_context(STYLE), atomic_write(picture) as file:
             figure = Figure(layout="compressed")
             self.draw(figure)
@@ -67,7 +55,3 @@ def panels(figure: Figure, count: int) -> Sequence[Axes]:
 def mark(axes: Axes, left: float, top: float, width: float, height: float, colour: str, **style: Any) -> None:
     """Outline pixels of the image on `axes`."""
     axes.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, fill=False, edgecolor=colour, **style))
-
-
-def _text(value: Any) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

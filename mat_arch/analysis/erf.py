@@ -11,11 +11,13 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from mat_arch.analysis.photos import as_batch, read_pair
+from mat_arch.analysis.report import Report, mark, panels
+from mat_arch.analysis.subjects import Subject
+from mat_arch.devices import cuda_math
 from mat_arch.errors import InputError
 from mat_arch.files import find_images
-from mat_arch.studies.photos import as_batch, read_pair
-from mat_arch.studies.report import Report, Row, mark, panels
-from mat_arch.studies.subjects import Subject, full_precision
+from mat_arch.tables import Row
 
 THRESHOLDS = (0.2, 0.3, 0.5, 0.99)
 DECADES = 6  # that the colours span, down from the largest value in the figure
@@ -26,7 +28,7 @@ def receptive_field(subject: Subject, inputs: Sequence[np.ndarray]) -> np.ndarra
     total = np.zeros(inputs[0].shape[:2])
     for low in tqdm(inputs, subject.label, leave=False, disable=None):
         x = as_batch(low, subject.device).requires_grad_()
-        with full_precision():
+        with cuda_math():
             y = subject(x)
             (gradient,) = torch.autograd.grad(y[:, :, y.shape[2] // 2, y.shape[3] // 2].relu().sum(), x)
         total += gradient.relu().sum((0, 1)).cpu().numpy()

@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from tqdm import trange
 
+from mat_arch.analysis.photos import as_batch, check_inside, read_pair
+from mat_arch.analysis.report import Report, mark, panels
+from mat_arch.analysis.subjects import Subject
+from mat_arch.devices import cuda_math
 from mat_arch.errors import InputError
-from mat_arch.studies.photos import as_batch, check_inside, read_pair
-from mat_arch.studies.report import Report, mark, panels
-from mat_arch.studies.subjects import Subject, full_precision
 
 STEPS, SIGMA, KERNEL = 50, 1.2, 9  # of the path from the blurred input to the sharp one
 WINDOW = 16  # the patch's side, in output pixels
@@ -47,7 +48,7 @@ def attribute(subject: Subject, low: np.ndarray, left: int, top: int, steps: int
             image = cv2.GaussianBlur(image, (KERNEL, KERNEL), sigma, borderType=cv2.BORDER_REFLECT_101)
         return as_batch(image, subject.device)
 
-    with full_precision():
+    with cuda_math():
         before = point(0)
         total, first = torch.zeros_like(before), detector(subject(before), left, top)
         for i in trange(1, steps + 1, desc=subject.label, leave=False, disable=None):

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mat_arch.checkpoints import load
+from mat_arch.devices import best_device
 from mat_arch.errors import InputError
 from mat_arch.plugin import schema
 from mat_arch.plugin.components import built, check_component
 from mat_arch.plugin.option_files import Options, read_options
-from mat_arch.plugin.registration import import_basicsr
-from mat_arch.upscaling.enlarger import best_device
 
 
 class Subject(nn.Module):
@@ -47,14 +45,8 @@ class Subject(nn.Module):
         return y.reshape(batch, -1, *y.shape[2:])[:, :, : height * self.scale, : width * self.scale]
 
 
-def full_precision() -> Any:
-    """Without the TF32 that CUDA's convolutions use by default."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-
-
 def untrained(path: Path, opt: Options) -> Subject:
     """The `network_g` of the options that were read from `path`."""
-    import_basicsr()
     from basicsr.utils.registry import ARCH_REGISTRY
 
     try:

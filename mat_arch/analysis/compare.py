@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from mat_arch.analysis.photos import as_batch, check_inside, read_pair
+from mat_arch.analysis.report import Report, mark
+from mat_arch.analysis.subjects import Subject
+from mat_arch.devices import cuda_math
 from mat_arch.errors import InputError
-from mat_arch.plugin.registration import import_basicsr
-from mat_arch.studies.photos import as_batch, check_inside, read_pair
-from mat_arch.studies.report import Report, Row, mark
-from mat_arch.studies.subjects import Subject, full_precision
+from mat_arch.tables import Row
 
 Box = tuple[int, int, int, int]  # left, top, width, height
 REGION = 96  # the side of the region in the middle, if none is given
@@ -21,7 +22,6 @@ LEAST = 16  # input pixels along a side, which leaves SSIM its window
 
 def compare(subjects: Sequence[Subject], image: Path, region: Box | None = None) -> Report:
     """Scores are those of the `test` command: on 8-bit luma, and for the whole image without a border of `scale`."""
-    import_basicsr()
     from basicsr.metrics import calculate_psnr, calculate_ssim
     from basicsr.utils.matlab_functions import imresize
 
@@ -50,7 +50,7 @@ def compare(subjects: Sequence[Subject], image: Path, region: Box | None = None)
 
 @torch.inference_mode()
 def _restore(subject: Subject, low: np.ndarray) -> np.ndarray:
-    with full_precision():
+    with cuda_math():
         y = subject(as_batch(low, subject.device))[0]
     if not y.isfinite().all():
         raise InputError(f"the output of {subject.label} is not finite. Use an earlier checkpoint.")
