@@ -15,7 +15,9 @@ import builtins, sys
 
 def locals():
     frame = sys._getframe(1)
-    return {{"__version__": "{VERSION}"}} if frame.f_code.co_name == "get_version" else frame.f_locals
+    if frame.f_code.co_name == "get_version":
+        return {{"__version__": "{VERSION}", **frame.f_locals}}
+    return frame.f_locals if isinstance(frame.f_locals, dict) else dict(frame.f_locals)
 
 builtins.locals = locals
 """
