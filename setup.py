@@ -18,5 +18,5 @@ setup(
     package_dir={"mat_arch.options": "options"},
     package_data={package: ["*.yml"] for package in OPTIONS} | {"mat_arch.weights": ["*.safetensors", "LICENSE"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
-    extras_require={"natten": ["natten"], "onnx": ["onnx", "onnxscript"]},
+    extras_require={"natten": ["natten"], "onnx": ["onnx", "onnxscript", "torch>=2.8"]},
 )

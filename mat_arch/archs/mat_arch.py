@@ -185,7 +185,7 @@ class MA(nn.Module):
         self.proj = nn.Linear(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.ops.attention(self.qkv(x), list(self.rpb), self.sizes, self.dilations, self.heads, self.scale)
+        x = self.ops.attention(self.qkv(x), [*self.rpb], self.sizes, self.dilations, self.heads, self.scale)
         return self.proj(x)
 
     def extra_repr(self) -> str:

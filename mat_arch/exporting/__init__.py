@@ -39,7 +39,9 @@ def _onnx(net: MAT, output: Path) -> str:
     try:
         from mat_arch.exporting.onnx_model import write_onnx
     except ImportError as error:
-        raise InputError(f"ONNX export needs more packages ({error}): pip install onnx onnxscript") from None
+        raise InputError(
+            f'ONNX export needs more packages ({error}): pip install onnx onnxscript "torch>=2.8"'
+        ) from None
     write_onnx(net, output)
     return f"×{net.upscale}, from (batch, {net.config['num_in_ch']}, height, width) in [0, 1]"
 

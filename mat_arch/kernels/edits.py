@@ -23,10 +23,11 @@ OPERATIONS = {
 FORWARDS = {
     "ChannelAttention": 0x3BFDA5E1,
     "LAB": 0x82CC2CE9,
-    "MA": 0xFB08AFA2,
+    "MA": 0x5AC51830,
     "MSConv": 0x4E8F5FE2,
     "MSConvStar": 0xDE774CBC,
 }
+RELEASED = {("MA", 0xFB08AFA2)}  # Other spellings of the same, in copies that forks took from earlier releases.
 
 
 @cache
@@ -56,4 +57,5 @@ def published_operations(namespace: dict[str, Any]) -> list[tuple[str, Callable[
 def published_forwards(namespace: dict[str, Any]) -> list[tuple[str, Callable[..., Any]]]:
     """The name and `forward` of each layer class that is unedited."""
     forwards = [(name, find(namespace, f"{name}.forward")) for name in FORWARDS]
-    return [(name, forward) for name, forward in forwards if digest(forward) == FORWARDS[name]]
+    known = FORWARDS.items() | RELEASED
+    return [(name, forward) for name, forward in forwards if (name, digest(forward)) in known]

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -39,6 +40,7 @@ def launched(opt: Options, launcher: str) -> Iterator[None]:
     dist.init_process_group(backend)
     opt.update(rank=dist.get_rank(), world_size=dist.get_world_size())
     yield
+    time.sleep(0.2)  # Torch 2.7 and 2.8 hold the GIL while they end gloo's threads, and hang if one still needs it.
     dist.destroy_process_group()  # Not after an error: it may wait for ranks that are waiting for this one.
 
 

@@ -1,5 +1,6 @@
 """A run of the command: alone, or as one of torchrun's processes, which share out the files."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -29,13 +30,13 @@ def run_jobs(
     batch = Batch(net.to(device), tile, overwrite)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return batch.run(jobs)
-    dist.init_process_group("gloo", timeout=timedelta(days=30))  # One rank may finish long before another.
-    try:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        dist.barrier()  # Every rank has listed the files before any is written.
-        counts = [Counter[str]()] * ranks
-        # All wait here, because torchrun kills the rest as soon as one exits with a failure.
-        dist.all_gather_object(counts, batch.run(jobs[rank::ranks], show_progress=rank == 0))
-    finally:
-        dist.destroy_process_group()
-    return sum(counts, Counter[str]()) if rank == 0 else None
+    # A store is all that they need to share. One rank may finish long before another.
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(days=30)))
+    store = dist.PrefixStore(f"mat_arch/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store.set(f"listed/{rank}", "")
+    store.wait([f"listed/{other}" for other in range(ranks)])  # Every rank has listed the files before any is written.
+    store.set(f"counts/{rank}", json.dumps(batch.run(jobs[rank::ranks], show_progress=rank == 0)))
+    if rank:
+        return None
+    # The first waits for all, because torchrun kills the rest as soon as one exits with a failure.
+    return sum((Counter(json.loads(store.get(f"counts/{other}"))) for other in range(ranks)), Counter[str]())

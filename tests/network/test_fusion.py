@@ -2,10 +2,11 @@
 
 import importlib.util
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mat_arch.archs import mat_arch as arch
 from mat_arch.errors import InputError
@@ -19,6 +20,14 @@ def test_the_recorded_digests_are_those_of_the_arch_file():
     recorded = edits.OPERATIONS | {f"{name}.forward": value for name, value in edits.FORWARDS.items()}
     actual = {name: edits.digest(edits.find(vars(arch), name)) for name in recorded}
     assert {name: f"0x{value:08X}" for name, value in actual.items() if value != recorded[name]} == {}
+
+
+def test_the_attention_of_a_copy_from_the_first_release_is_still_recognised():
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.ops.attention(self.qkv(x), list(self.rpb), self.sizes, self.dilations, self.heads, self.scale)
+        return self.proj(x)
+
+    assert edits.published_forwards({"MA": SimpleNamespace(forward=forward)}) == [("MA", forward)]
 
 
 def operators(net):

@@ -27,7 +27,7 @@ def attention(
 
 
 def attention_block(x: Tensor, norm: nn.LayerNorm, attn: Any) -> Tensor:
-    parameters = [*_parameters(norm, attn.qkv, attn.proj), *_tables(x, list(attn.rpb), attn.sizes, attn.heads)]
+    parameters = [*_parameters(norm, attn.qkv, attn.proj), *_tables(x, [*attn.rpb], attn.sizes, attn.heads)]
     return _apply(ops.attention_block, x, parameters, dilations=attn.dilations, scale=attn.scale, eps=norm.eps)
 
 

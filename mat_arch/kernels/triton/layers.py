@@ -17,7 +17,7 @@ from mat_arch.kernels.triton.star import star
 def attention_block(x: Tensor, norm: nn.LayerNorm, attn: Any) -> Tensor:
     """x + attn(norm(x))."""
     x, dtype = _pixels(x), _compute_dtype(x)
-    y = attention(linear(x, attn.qkv, dtype, norm), list(attn.rpb), attn.sizes, attn.dilations, attn.heads, attn.scale)
+    y = attention(linear(x, attn.qkv, dtype, norm), [*attn.rpb], attn.sizes, attn.dilations, attn.heads, attn.scale)
     return _planes(linear(y, attn.proj, dtype, residual=x))
 
 

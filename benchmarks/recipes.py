@@ -1,0 +1,77 @@
+"""PSNR against patches seen, from the checkpoints of training runs. docs/model-card.md has the commands for ours.
+
+example:
+  python -m benchmarks.recipes experiments/paper experiments/fast --data datasets/HeldOut -o recipes.png
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from benchmarks.upscale import psnr, rgb
+from mat_arch import load, upscale_image
+from mat_arch.analysis.report import Report
+from mat_arch.data.layout import benchmark_folders
+from mat_arch.files import find_images
+from mat_arch.plugin.option_files import read_options
+from mat_arch.tables import Row, as_text
+
+
+def mean_psnr(enlarge, data: Path, scale: int) -> float:
+    pairs = zip(*map(find_images, benchmark_folders(data, scale)), strict=True)
+    return round(float(np.mean([psnr(enlarge(rgb(low)), rgb(high), scale) for high, low in pairs])), 3)
+
+
+def curve(run: Path, sets: list[Path]) -> list[Row]:
+    """Ten checkpoints or so, and the moving average at the end if there is one: before that, it lags far behind."""
+    opt = read_options(run / "options.yml")
+    total, batch = opt["train"]["total_iter"], opt["train"]["effective_batch"]
+    saved = sorted(int(path.stem.removeprefix("net_g_")) for path in run.glob("models/net_g_[0-9]*.pth"))
+    points = [(iteration, "params") for iteration in saved[:: -max(len(saved) // 10, 1)][::-1]]
+    rows = []
+    for iteration, key in points + [(total, "params_ema")] * bool(opt["train"]["ema_decay"]):
+        net = load(run / "models" / f"net_g_{iteration}.pth", key)
+        scores = {data.name: mean_psnr(lambda x, net=net: upscale_image(x, net), data, net.upscale) for data in sets}
+        rows.append({"weights": key, "patches": iteration * batch, **scores})
+    return rows
+
+
+def draw(curves: dict[str, list[Row]], bicubic: dict[str, float], figure: Figure) -> None:
+    figure.set_size_inches(3.6 * len(bicubic), 3)
+    for place, (name, level) in enumerate(bicubic.items(), 1):
+        axes = figure.add_subplot(1, len(bicubic), place, xscale="log", title=name)
+        axes.set(xlabel="Patches seen", ylabel="PSNR on Y (dB)")
+        axes.axhline(level, color="grey", linestyle=":", label="Bicubic")
+        for number, (label, rows) in enumerate(curves.items()):
+            for key, style, text in ("params", ".-", label), ("params_ema", "*", f"{label}, moving average"):
+                if points := [(row["patches"], row[name]) for row in rows if row["weights"] == key]:
+                    axes.plot(*zip(*points, strict=True), style, color=f"C{number}", label=text)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", type=Path, nargs="+", help="folders under experiments/, of one scale")
+    parser.add_argument("--labels", nargs="+", help="their names in the figure")
+    parser.add_argument("--data", type=Path, nargs="+", required=True, help="outputs of `prepare benchmark`")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the picture; a CSV goes beside it")
+    args = parser.parse_args()
+    scale = read_options(args.runs[0] / "options.yml")["scale"]
+
+    def enlarged(image: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(image).resize([scale * side for side in image.shape[1::-1]], Image.BICUBIC))
+
+    labels = args.labels or [run.name for run in args.runs]
+    curves = {label: curve(run, args.data) for label, run in zip(labels, args.runs, strict=True)}
+    bicubic = {data.name: mean_psnr(enlarged, data, scale) for data in args.data}
+    rows = [{"run": label, **row} for label in curves for row in curves[label]]
+    print(as_text(rows))
+    Report(rows, lambda figure: draw(curves, bicubic, figure)).save(args.out)
+
+
+if __name__ == "__main__":
+    main()
