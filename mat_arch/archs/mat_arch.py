@@ -185,7 +185,8 @@ class MA(nn.Module):
         self.proj = nn.Linear(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.ops.attention(self.qkv(x), [*self.rpb], self.sizes, self.dilations, self.heads, self.scale)
+        biases = [table for table in self.rpb]  # noqa: C416 (torch 2.7's compiler cannot trace list() here)
+        x = self.ops.attention(self.qkv(x), biases, self.sizes, self.dilations, self.heads, self.scale)
         return self.proj(x)
 
     def extra_repr(self) -> str:

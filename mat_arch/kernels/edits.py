@@ -23,7 +23,7 @@ OPERATIONS = {
 FORWARDS = {
     "ChannelAttention": 0x3BFDA5E1,
     "LAB": 0x82CC2CE9,
-    "MA": 0x5AC51830,
+    "MA": 0x9E407064,
     "MSConv": 0x4E8F5FE2,
     "MSConvStar": 0xDE774CBC,
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 Published = list[tuple[str, Callable[..., Any]]]
@@ -30,6 +30,10 @@ def kind(layer: Any, published: Published) -> str | None:
         if cls.forward is forward:
             return name if _has_published_parts(name, layer, published) else None
     return None
+
+
+def position_biases(attn: Any) -> list[Tensor]:
+    return [table for table in attn.rpb]  # noqa: C416 (torch 2.7's compiler cannot trace list() here)
 
 
 def _torch_kind(layer: Any) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mat_arch.kernels.fusion import position_biases
 from mat_arch.kernels.numba import ops
 from mat_arch.kernels.numba.simd import HAS_BF16
 
@@ -27,7 +28,7 @@ def attention(
 
 
 def attention_block(x: Tensor, norm: nn.LayerNorm, attn: Any) -> Tensor:
-    parameters = [*_parameters(norm, attn.qkv, attn.proj), *_tables(x, [*attn.rpb], attn.sizes, attn.heads)]
+    parameters = [*_parameters(norm, attn.qkv, attn.proj), *_tables(x, position_biases(attn), attn.sizes, attn.heads)]
     return _apply(ops.attention_block, x, parameters, dilations=attn.dilations, scale=attn.scale, eps=norm.eps)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mat_arch.kernels.fusion import position_biases
 from mat_arch.kernels.triton.attention_ops import attention
 from mat_arch.kernels.triton.linear import linear
 from mat_arch.kernels.triton.star import star
@@ -17,7 +18,9 @@ from mat_arch.kernels.triton.star import star
 def attention_block(x: Tensor, norm: nn.LayerNorm, attn: Any) -> Tensor:
     """x + attn(norm(x))."""
     x, dtype = _pixels(x), _compute_dtype(x)
-    y = attention(linear(x, attn.qkv, dtype, norm), [*attn.rpb], attn.sizes, attn.dilations, attn.heads, attn.scale)
+    y = attention(
+        linear(x, attn.qkv, dtype, norm), position_biases(attn), attn.sizes, attn.dilations, attn.heads, attn.scale
+    )
     return _planes(linear(y, attn.proj, dtype, residual=x))
 
 
