@@ -106,6 +106,7 @@ def test_channels_last_weights_and_frozen_layers():
     assert_agree(*(results(net, image(2, 3, 64, 65)) for net in nets))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its Inductor fails while it splits a loop")
 def test_compiles_as_one_graph():
     net, x = lively("auto"), image(2, 3, 64, 70)
     expected = results(net, x)
