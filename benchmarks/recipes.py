@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from PIL import Image
 
 from benchmarks.upscale import psnr, rgb
@@ -49,6 +50,7 @@ def draw(curves: dict[str, list[Row]], bicubic: dict[str, float], figure: Figure
             for key, style, text in ("params", ".-", label), ("params_ema", "*", f"{label}, moving average"):
                 if points := [(row["patches"], row[name]) for row in rows if row["weights"] == key]:
                     axes.plot(*zip(*points, strict=True), style, color=f"C{number}", label=text)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:,.0f}", minor_formatter="")
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
 
