@@ -25,5 +25,7 @@ def most_detailed_patch(pairs: Pairs, index: int, draws: int) -> tuple[int, np.n
 
 
 def _detail(patch: np.ndarray) -> float:
-    """The energy of the Laplacian."""
-    return cv2.norm(cv2.Laplacian(cv2.cvtColor(patch, cv2.COLOR_BGR2GRAY), cv2.CV_16S), cv2.NORM_L2SQR)
+    """How much steeper it is across its edges than along them. Noise, which cannot be learned, is steep both ways."""
+    eigenvalues = cv2.cornerEigenValsAndVecs(cv2.cvtColor(patch, cv2.COLOR_BGR2GRAY), blockSize=5, ksize=3)[..., :2]
+    slopes = np.sqrt(eigenvalues.clip(min=0))
+    return float((slopes[..., 0] - slopes[..., 1]).mean())

@@ -2,12 +2,19 @@
 
 import math
 import re
+from itertools import cycle
 from typing import Any
 
 import torch
 
+from mat_arch.archs.mat_arch import MA, MSConvStar
+
 _DAMPING = 0.1  # Of the random weights that would drown the interpolation.
-_EDGE_GAIN = 8  # Found by trial, among 8 and 24.
+# These three were found by trial: see docs/model-card.md.
+_EDGE_GAIN = 4
+_LIKENESS_GAIN = 2.5
+_GATE_GAIN = 2
+_NEIGHBOURS = (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1), (1, -1), (-1, 1)
 # The last layer of every residual branch, and the upsampler.
 _DAMPED = re.compile(r".*(lab\.net\.5|attn\.proj|ffn\.fc2|body\.\d+\.conv|conv_afterbody|upsampler\.0)\.(weight|bias)")
 
@@ -31,6 +38,18 @@ def cubic_taps(scale: int) -> torch.Tensor:
     return taps / taps.sum(1, keepdim=True)  # The fourth pixel is out of a 3 × 3 kernel's reach.
 
 
+def _focus(attention: MA) -> None:
+    """Make each head favour pixels that are near, and like its own. Random weights average the whole window."""
+    queries, keys, _ = attention.qkv.weight.unflatten(0, (len(attention.sizes), 3, -1)).unbind(1)
+    keys.copy_(queries.mul_(_LIKENESS_GAIN))
+    neighbours = cycle(_NEIGHBOURS)
+    for tables, size, dilation in zip(attention.rpb, attention.sizes, attention.dilations, strict=False):
+        offsets = torch.arange(1.0 - size, size)
+        for table in tables:
+            row, column = next(neighbours) if dilation == 1 else (0, 0)
+            table.copy_(-torch.hypot(offsets[:, None] - row, offsets - column))
+
+
 @torch.no_grad()
 def start_by_interpolating(net: Any, gain: float = 1) -> None:
     """Make the first channels of `fea_conv` copy the image, and the upsampler interpolate them.
@@ -47,6 +66,11 @@ def start_by_interpolating(net: Any, gain: float = 1) -> None:
     for name, param in net.named_parameters():
         if _DAMPED.fullmatch(name):
             param *= _DAMPING
+    for layer in net.modules():
+        if isinstance(layer, MA):
+            _focus(layer)
+        elif isinstance(layer, MSConvStar):  # On small inputs GELU is nearly a straight line.
+            layer.fc1.weight *= _GATE_GAIN
     taps, identity = cubic_taps(net.upscale), torch.eye(colours)
     first.weight[:colours] = 0
     first.weight[:colours, :, 1, 1] = identity

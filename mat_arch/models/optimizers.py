@@ -20,11 +20,15 @@ def soap(
     eps: float = 1e-12,
     weight_decay: float = 0.0,
     frequency: int = 10,
+    normalize: bool = False,
+    lr_factors: dict[str, float] | None = None,
 ) -> list[Optimizer]:
-    """SOAP for every weight. The first layer and the upsampler may have rates of their own."""
+    """SOAP for every weight. The first layer and the upsampler may have rates of their own, and never decay."""
     first = next(layer for layer in net.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
     rates = {"first_lr": (set(first.parameters()), first_lr), "upsampler_lr": (_upsampler(net), upsampler_lr)}
-    return [SOAP(_groups(_trained(net), rates), lr, betas, eps, weight_decay, frequency)]
+    body, *ends = _groups(_trained(net), rates)
+    groups = [body, *(group | {"weight_decay": 0.0, "lr_factors": {}} for group in ends)]
+    return [SOAP(groups, lr, betas, eps, weight_decay, frequency, normalize, lr_factors)]
 
 
 def muon_and_adam(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _COLOURS = 3  # A convolution with no more inputs than this has them turned together with its taps.
+_KINDS = "conv", "channel", "position"
 
 
 def _axes(shape: torch.Size) -> tuple[list[int], list[int]]:
@@ -26,6 +27,15 @@ def _axes(shape: torch.Size) -> tuple[list[int], list[int]]:
     return sizes, list(range(1 + apart, len(sizes) + 1)) if len(sizes) > 1 else []
 
 
+def _factor(shape: torch.Size, factors: dict[str, float]) -> float:
+    """Of the rate, for the kind of weight that has this shape."""
+    if len(shape) == 3:
+        return factors.get("position", 1)
+    if len(shape) == 1 or (len(shape) == 4 and shape[1] == 1):
+        return factors.get("channel", 1)
+    return factors.get("conv", 1) if shape[2:].numel() > 1 else 1
+
+
 def _turned(x: Tensor, bases: dict[int, Tensor], back: bool = False) -> Tensor:
     for axis, basis in bases.items():
         x = x.movedim(axis, -1)
@@ -36,7 +46,8 @@ def _turned(x: Tensor, bases: dict[int, Tensor], back: bool = False) -> Tensor:
 class SOAP(torch.optim.Optimizer):
     """The bases follow the covariances every `frequency` steps. The first step only finds them.
 
-    All weights of a shape are treated at once, and the first of them holds the state of all.
+    All weights of a shape are treated at once, and the first of them holds the state of all. That is why kinds of
+    weight have `lr_factors` and not groups: a saved state fits whatever the factors are.
     """
 
     def __init__(
@@ -47,25 +58,30 @@ class SOAP(torch.optim.Optimizer):
         eps: float,
         weight_decay: float,
         frequency: int,
+        normalize: bool = False,
+        lr_factors: dict[str, float] | None = None,
     ) -> None:
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas is {list(betas)}, but must be two numbers, at least 0 and below 1")
         if not (frequency >= 1 and eps > 0 and weight_decay >= 0):
             raise ValueError("frequency must be at least 1, eps positive and weight_decay not negative")
-        super().__init__(
-            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "frequency": frequency}
-        )
+        if not isinstance(normalize, bool):
+            raise ValueError(f"normalize is {normalize!r}, but must be true or false")
+        factors = {} if lr_factors is None else lr_factors
+        if not isinstance(factors, dict) or not all(
+            kind in _KINDS and isinstance(factor, int | float) and factor > 0 for kind, factor in factors.items()
+        ):
+            raise ValueError(f"lr_factors is {factors!r}, but must give positive numbers to any of {', '.join(_KINDS)}")
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "frequency": frequency}
+        super().__init__(params, settings | {"normalize": normalize, "lr_factors": dict(factors)})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for param in group["params"]:
-                by_shape[param.shape].append(param)
-            for shape, params in by_shape.items():
+            for params, stacked in _gradients(group):
+                shape = params[0].shape
                 sizes, axes = _axes(shape)
-                grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-                grad, state = torch.stack(grads).reshape(len(params), *sizes), self.state[params[0]]
+                grad, state = stacked.reshape(len(params), *sizes), self.state[params[0]]
                 if not state:
                     state |= _first_state(grad, axes, group["betas"][1])
                     continue
@@ -73,11 +89,25 @@ class SOAP(torch.optim.Optimizer):
                 if group["weight_decay"] and axes:
                     torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
                 update = _adam_in_bases(grad, state, group).reshape(len(params), *shape)
-                torch._foreach_add_(params, update.unbind(), alpha=-group["lr"])
+                torch._foreach_add_(params, update.unbind(), alpha=-group["lr"] * _factor(shape, group["lr_factors"]))
                 for axis in axes:
                     state["covariances"][axis].lerp_(_covariance(grad, axis), 1 - group["betas"][1])
                     if state["step"] < group["frequency"] or state["step"] % group["frequency"] == 0:
                         _follow(state, axis)
+
+
+def _gradients(group: dict[str, Any]) -> list[tuple[list[Tensor], Tensor]]:
+    """The weights of each shape, with their gradients stacked."""
+    by_shape = defaultdict(list)
+    for param in group["params"]:
+        by_shape[param.shape].append(param)
+    stacks = [
+        torch.stack([torch.zeros_like(param) if param.grad is None else param.grad for param in params])
+        for params in by_shape.values()
+    ]
+    if group["normalize"] and stacks:
+        torch._foreach_div_(stacks, torch.nn.utils.get_total_norm(stacks) + group["eps"])
+    return list(zip(by_shape.values(), stacks, strict=True))
 
 
 def _covariance(grad: Tensor, axis: int) -> Tensor:

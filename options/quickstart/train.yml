@@ -32,12 +32,15 @@ train:
   total_iter: 400
   warmup_iter: 50
   init: interpolate
-  init_gain: 16
+  init_gain: 5
   optim_g:
     type: SOAP
-    lr: !!float 2e-3
-    first_lr: !!float 1e-2
+    lr: !!float 3e-3
+    first_lr: !!float 5e-3
     upsampler_lr: !!float 5e-5
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
+    weight_decay: 0.1
+    normalize: true
   scheduler:
     type: LinearDecayLR
   pixel_opt:

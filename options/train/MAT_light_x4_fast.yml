@@ -44,9 +44,12 @@ train:
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
   optim_g:
     type: SOAP
-    lr: !!float 2e-3
-    first_lr: !!float 1e-2  # The first convolution's weights are 16 times as large as usual,
-    upsampler_lr: !!float 5e-5  # and the upsampler's a sixteenth.
+    lr: !!float 3e-3
+    first_lr: !!float 5e-3
+    upsampler_lr: !!float 5e-5  # Its weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
+    weight_decay: 0.1
+    normalize: true  # Easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
   pixel_opt:

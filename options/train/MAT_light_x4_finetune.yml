@@ -36,8 +36,8 @@ train:
   optim_g:
     type: SOAP
     lr: !!float 4e-4
-    first_lr: !!float 2e-3  # The first convolution's weights are 16 times as large as usual,
-    upsampler_lr: !!float 1e-5  # and the upsampler's a sixteenth.
+    first_lr: !!float 2e-3  # The first convolution's weights are far larger than usual,
+    upsampler_lr: !!float 1e-5  # and the upsampler's far smaller.
   scheduler:
     type: LinearDecayLR
   pixel_opt:

@@ -40,6 +40,14 @@ def test_patches_are_aligned_and_depend_on_the_seed_alone(dataset):
         assert torch.equal(sample["gt"], draw(dataset(detail_draws=8), seed)["gt"])
 
 
+def test_edges_are_preferred_to_noise_of_the_same_contrast(tmp_path):
+    stripes = np.tile(np.repeat(np.uint8([0, 255] * 2), 4)[:, None], (16, 1, 3))
+    save(tmp_path / "edges.png", stripes)
+    save(tmp_path / "noise.png", np.random.default_rng(0).permutation(stripes.reshape(-1, 3)).reshape(16, 16, 3))
+    pairs = MATPairedDataset(entry(tmp_path, tmp_path, scale=1, gt_size=16, detail_draws=30))
+    assert all(draw(pairs, seed)["gt_path"].endswith("edges.png") for seed in range(5))
+
+
 def test_the_detailed_part_of_an_image_is_preferred(tmp_path):
     image = np.zeros((4, 40, 3), np.uint8)
     image[:, 30:] = noise(4, 10)

@@ -1,5 +1,7 @@
 """SOAP, and the loss that the fast recipe uses with it."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -92,7 +94,48 @@ def test_the_ends_of_the_network_have_their_own_rates():
         assert rates[param] == {"fea_conv": 2, "upsampler": 3}.get(name.partition(".")[0], 1)
 
 
-@pytest.mark.parametrize("setting", ["first_lr: 0", "upsampler_lr: high", "betas: [0.9, 1]", "frequency: 0"])
+def test_normalized_gradients_count_alike_whatever_their_size():
+    gradients = noise(8, (5, 4), (5, 4), (7,))
+    unit = [[grad / np.linalg.norm(torch.cat([g.flatten() for g in grads])) for grad in grads] for grads in gradients]
+    wild = [[grad * 10.0 ** (step % 3) for grad in grads] for step, grads in enumerate(gradients)]
+    torch.testing.assert_close(optimized(wild, **SETTINGS, normalize=True), optimized(unit))
+    assert not optimized([[torch.zeros(3, 3)]] * 3, **SETTINGS, normalize=True)[0].any()
+
+
+def moves(**settings):
+    """How far two steps on fixed gradients take each of a network's weights."""
+    torch.manual_seed(0)
+    net = MAT(**TINY).double()
+    start = {name: param.detach().clone() for name, param in net.named_parameters()}
+    (optimizer,) = build_optimizers(net, {"type": "SOAP", "lr": 0.1, **settings})
+    for _ in range(2):
+        for param in net.parameters():
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    return {name: param.detach() - start[name] for name, param in net.named_parameters()}
+
+
+def test_each_kind_of_weight_in_the_body_moves_by_its_factor():
+    kinds = {"fea_conv|upsampler": 1, "rpb": 7, r"bias|norm|dwconv|net\.2": 5, r"\.conv\.|afterbody": 3, "": 1}
+    plain = moves()
+    for name, move in moves(lr_factors={"conv": 3, "channel": 5, "position": 7}).items():
+        factor = next(factor for pattern, factor in kinds.items() if re.search(pattern, name))
+        torch.testing.assert_close(move, factor * plain[name], msg=name)
+
+
+def test_the_ends_of_the_network_do_not_decay():
+    plain = moves()
+    decayed = {name for name, move in moves(weight_decay=0.5).items() if not torch.equal(move, plain[name])}
+    assert {name.partition(".")[0] for name in decayed} == {"body", "conv_afterbody"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("first_lr: 0", "upsampler_lr: high", "betas: [0.9, 1]", "frequency: 0", "normalize: often"),
+        *("lr_factors: 2", "lr_factors: {bias: 2}", "lr_factors: {conv: 0}"),
+    ],
+)
 def test_a_bad_setting_is_named(tmp_path, train_file, setting):
     done = run(tmp_path, train_file, f"train:optim_g={{type: SOAP, lr: 0.1, {setting}}}")
     done.refused("train.optim_g", setting.partition(":")[0])

@@ -61,6 +61,34 @@ def test_the_gain_enlarges_the_features_and_not_the_image():
     torch.testing.assert_close(*results)
 
 
+@torch.no_grad()
+def test_heads_start_on_a_neighbour_each_or_if_dilated_on_their_own_pixel():
+    net = MAT(num_block=1, backend="torch")
+    start_by_interpolating(net)
+    impulse, places = torch.zeros(1, 65, 65, 60), []
+    impulse[0, 32, 32] = 1
+    for block in net.body[0].mabs[:2]:
+        # Without queries the position biases decide, and values of one show where each head looks.
+        block.attn.qkv.weight.zero_().view(3, 3, 20, 60)[:, 2, :, 0] = 1
+        block.attn.qkv.bias.zero_()
+        block.attn.proj = torch.nn.Identity()
+        places.append({divmod(int(head.argmax()), 65) for head in block.attn(impulse)[0, ..., ::10].unbind(-1)})
+    assert len(places[0]) == 6 and all(max(abs(y - 32), abs(x - 32)) == 1 for y, x in places[0])
+    assert places[1] == {(32, 32)}
+
+
+@torch.no_grad()
+def test_heads_start_by_favouring_pixels_like_their_own():
+    torch.manual_seed(0)
+    net = MAT(num_block=1, rel_pos_bias=False, qkv_bias=False, backend="torch")
+    attention, x = net.body[0].mabs[0].attn, torch.randn(1, 16, 16, 60)
+    attention.proj = torch.nn.Identity()
+    own = attention.qkv(x).unflatten(3, (3, 3, 20))[..., 2, :].flatten()
+    assert F.cosine_similarity(attention(x).flatten(), own, dim=0) < 0.5
+    start_by_interpolating(net)
+    assert F.cosine_similarity(attention(x).flatten(), own, dim=0) > 0.5
+
+
 def test_the_upsampler_moves_at_its_own_rate(tmp_path, train_file, weights, whole):
     """Adam's first step is its rate, whatever the gradient."""
     optimizer = "train:optim_g={type: Muon, lr: 0.1, adam_lr: 0.01, upsampler_lr: 0.001}"
