@@ -52,6 +52,8 @@ class Enlarger:
         return result
 
     def _enlarge(self, pixels: np.ndarray, result: np.ndarray, share: float) -> None:
+        if _is_grey(pixels):  # The network would tint grey that is stored as RGB.
+            pixels = pixels[..., :1]
         tile = min(self.tile or math.inf, self._largest_tile(pixels, result))
         while True:
             try:
@@ -90,7 +92,8 @@ class Enlarger:
 
         def store(top: int, left: int, block: Tensor) -> None:
             block = block.clamp_(0, 1) if peak == 1 else block.clamp_(0, 1).mul_(peak).round_()
-            for channel, plane in enumerate(block.cpu().numpy()):  # NumPy interleaves fastest by planes.
+            planes = block.cpu().expand(result.shape[2], -1, -1).numpy()
+            for channel, plane in enumerate(planes):  # NumPy interleaves fastest by planes.
                 result[top : top + plane.shape[0], left : left + plane.shape[1], channel] = plane
             self.progress(share / count)
 
@@ -102,3 +105,8 @@ class Enlarger:
             return self.net(x[:, None])[:, 0].float()
         y = self.net(x.expand(1, 3, -1, -1))[0].float()
         return y if len(x) == 3 else torch.tensordot(y.new_tensor([LUMA]), y, dims=1)
+
+
+def _is_grey(pixels: np.ndarray) -> bool:
+    """Return whether all channels are equal. A colour image is recognised at its first row with colour."""
+    return all((row == row[:, :1]).all() for row in pixels)

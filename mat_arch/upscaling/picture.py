@@ -3,6 +3,7 @@
 import io
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageCms
@@ -10,8 +11,7 @@ from PIL.ExifTags import IFD, Base
 
 from mat_arch.errors import InputError
 
-# Pillow brings these to 8 bits, but not the value that stands for "transparent".
-_KEY_FACTORS = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+_PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
 _GREY_16 = ("I;16", "I;16L", "I;16B", "I;16N")
 
 
@@ -43,8 +43,8 @@ def white(pixels: np.ndarray) -> int:
 def from_pil(image: Image.Image, deep: np.ndarray | None = None) -> Picture:
     """`deep` stands in for the image's pixels where they have 16 bits in several channels, which Pillow cannot hold."""
     key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *_GREY_16) else None
-    if key is not None and deep is None and image.format == "PNG" and (tiles := getattr(image, "tile", None)):
-        key = np.floor(np.multiply(key, _KEY_FACTORS.get(tiles[0][3], 1)))
+    if key is not None and deep is None and image.format == "PNG" and (file := getattr(image, "fp", None)):
+        key = _key_as_decoded(key, image.mode, png_depth(file))
     image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
     icc = image.info.get("icc_profile")
     if image.mode in ("CMYK", "LAB"):
@@ -57,6 +57,19 @@ def from_pil(image: Image.Image, deep: np.ndarray | None = None) -> Picture:
         pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * white(pixels)])
     orientation, exif = _exif(image)
     return upright(Picture(pixels, icc, exif, _dpi(image)), orientation)
+
+
+def png_depth(file: IO[bytes]) -> int:
+    """Return the bits per sample that a PNG file stores."""
+    file.seek(_PNG_DEPTH_OFFSET)
+    return file.read(1)[0]
+
+
+def _key_as_decoded(key: Any, mode: str, depth: int) -> Any:
+    """Convert a PNG's transparent colour to 8 bits wherever Pillow converts the pixels."""
+    if mode in ("1", "L") and key < 2**depth:  # Newer Pillows have scaled it already, which puts it past this bound.
+        return key * 255 // (2**depth - 1)
+    return np.right_shift(key, 8) if (mode, depth) == ("RGB", 16) else key
 
 
 def upright(picture: Picture, orientation: int) -> Picture:

@@ -12,11 +12,12 @@ from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from mat_arch.errors import InputError
-from mat_arch.upscaling.picture import Picture, from_pil, upright
+from mat_arch.upscaling.picture import Picture, from_pil, png_depth, upright
 
 MAX_PIXELS = 150_000_000  # Of an input. Below the 179 million at which Pillow refuses to open one.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")  # Not all of Pillow's: some start other programs.
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
+_PNG_GREY, _PNG_GREY_ALPHA = 0, 4  # Colour types, which follow the bit depth in the header.
 _MP_ENTRIES = 0xB002
 
 
@@ -78,7 +79,7 @@ def _count_frames(image: Image.Image) -> int:
 
 
 def _decode_png(image: Image.Image) -> Picture:
-    file, rawmode = _file_of(image), getattr(image, "tile", [])[0][3]
+    file = _file_of(image)
     file.seek(8)  # past the signature
     chunks, colour = PngImagePlugin.ChunkStream(file), {}
     while (chunk := chunks.read())[0] != b"IDAT":
@@ -87,8 +88,8 @@ def _decode_png(image: Image.Image) -> Picture:
             colour[name] = file.read(length)
         file.seek(start + length + 4)  # past the checksum
     deep = None
-    if rawmode in ("RGB;16B", "RGBA;16B", "LA;16B"):
-        deep = _decode_with_opencv(file)[..., 2 if rawmode == "LA;16B" else 0 :]
+    if png_depth(file) == 16 and (colour_type := file.read(1)[0]) != _PNG_GREY:
+        deep = _decode_with_opencv(file)[..., 2 if colour_type == _PNG_GREY_ALPHA else 0 :]
     return replace(from_pil(image, deep), png_colour=colour)
 
 

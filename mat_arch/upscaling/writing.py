@@ -60,14 +60,14 @@ def _png(picture: Picture, file: BinaryIO) -> None:
     # With OpenCV's run-length strategy, as small on photographs as zlib's default level and 7 times as fast.
     encoded = _encode(".png", pixels, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_PAETH)
     header = struct.pack(">2I5B", width, height, 8 * picture.pixels.itemsize, _PNG_TYPES[channels], 0, 0, 0)
-    colour = PngImagePlugin.PngInfo()
-    for name, data in picture.png_colour.items():
-        colour.add(name, data)
     chunks = PngImagePlugin.getchunks(
-        Image.new("L", (1, 1)), pnginfo=colour, icc_profile=picture.icc, exif=picture.exif, dpi=picture.dpi
+        Image.new("L", (1, 1)), icc_profile=picture.icc, exif=picture.exif, dpi=picture.dpi
     )
     file.write(encoded[:8])
     PngImagePlugin.putchunk(file, b"IHDR", header)
+    for name, data in picture.png_colour.items():
+        if not (name == b"sRGB" and picture.icc):  # PNG allows only one of the two.
+            PngImagePlugin.putchunk(file, name, data)
     for name, data, _ in chunks:
         if name not in (b"IHDR", b"IDAT", b"IEND"):
             PngImagePlugin.putchunk(file, name, data)

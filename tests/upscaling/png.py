@@ -20,12 +20,13 @@ def chunks(path):
     return found
 
 
-def write(path, pixels, depth=None, size=None, **extra):
+def write(path, pixels, depth=None, size=None, interlaced=False, **extra):
     """`pixels` is (H, W, C). With a `depth` below 8 they are already packed, and `size` is (width, height)."""
     height, width, channels = pixels.shape
     kind = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
-    header = struct.pack(">2I5B", *(size or (width, height)), depth or 8 * pixels.itemsize, kind, 0, 0, 0)
-    rows = b"".join(b"\0" + row.astype(row.dtype.newbyteorder(">")).tobytes() for row in pixels)
+    header = struct.pack(">2I5B", *(size or (width, height)), depth or 8 * pixels.itemsize, kind, 0, 0, interlaced)
+    passes = [pixels[top::down, left::across] for top, left, down, across in ADAM7] if interlaced else [pixels]
+    rows = b"".join(b"\0" + row.astype(row.dtype.newbyteorder(">")).tobytes() for part in passes for row in part)
     parts = {"IHDR": header, **extra, "IDAT": zlib.compress(rows), "IEND": b""}
     bodies = [name.encode() + data for name, data in parts.items()]
     body = b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)

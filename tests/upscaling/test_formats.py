@@ -66,6 +66,13 @@ def test_png_keeps_channels_depth_and_colour_chunks(upscale, size, dtype, channe
     assert Image.open(OUT).info["icc_profile"] == ICC
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_an_interlaced_png_keeps_its_16_bits(upscale, channels):
+    pixels = noise(9, 11, channels, np.uint16)
+    upscale(png.write(Path("in.png"), pixels, interlaced=True), "-o", OUT)
+    equal(png.read(OUT), doubled(pixels), strict=True)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (7, 3)])
 @pytest.mark.parametrize(
     ("channels", "dtype", "layout"),

@@ -63,6 +63,21 @@ def test_opaque_stays_opaque_and_clear_stays_clear_whatever_the_network_does():
     assert (alpha[:, :10] == 0).all() and (alpha[:, 14:] == 255).all()
 
 
+@pytest.mark.parametrize("tile", [None, 16])
+@pytest.mark.parametrize("alpha", [False, True])
+def test_grey_stored_as_rgb_comes_out_as_the_grey_image_does(alpha, tile):
+    grey = noise(20, 24, 1 + alpha)
+    as_rgb = [0, 0, 0, 1][: 3 + alpha]
+    expected = upscale_image(grey, random_net(), tile=tile)[..., as_rgb]
+    np.testing.assert_array_equal(upscale_image(grey[..., as_rgb], random_net(), tile=tile), expected)
+
+
+def test_one_coloured_pixel_is_enough_to_keep_the_colours():
+    pixels = noise(6, 5, 1)[..., [0, 0, 0]]
+    pixels[-1, -1] = 10, 10, 11
+    np.testing.assert_array_equal(upscale_image(pixels, filter_net()), doubled(pixels))
+
+
 def test_the_network_is_left_as_it_was():
     net, pixels = random_net().train(), noise(5, 5)
     assert (upscale_image(pixels, net, self_ensemble=True) != upscale_image(pixels, net)).any()
