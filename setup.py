@@ -16,7 +16,8 @@ setup(
     # options/ travels inside the package, for `prepare options` and the quickstart.
     packages=[*find_packages(include=["mat_arch*"]), *OPTIONS],
     package_dir={"mat_arch.options": "options"},
-    package_data={package: ["*.yml"] for package in OPTIONS} | {"mat_arch.weights": ["*.safetensors", "LICENSE"]},
+    package_data={package: ["*.yml"] for package in OPTIONS}
+    | {"mat_arch.weights": ["*.safetensors", "*.csv", "LICENSE"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={"natten": ["natten"], "onnx": ["onnx", "onnxscript", "torch>=2.8"]},
 )

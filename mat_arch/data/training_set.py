@@ -5,9 +5,11 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
+
+import numpy as np
 
 from mat_arch.data.codec import encode, peek_size
 from mat_arch.data.layout import SCALES, training_lmdb
@@ -25,11 +27,18 @@ MULTIPLE = math.lcm(*SCALES)  # Every crop then starts and ends on a whole LR pi
 def prepare_training_set(sources: Iterable[Path], out: Path, scales: Iterable[int] = SCALES) -> dict[Path, int]:
     """Adds what the databases lack, and returns the number of crops in each."""
     files = _name_files(_find_files(list(sources), out))
+    return write_training_set(files.keys(), lambda name, lacking: _cut(files[name], lacking), out, scales)
+
+
+def write_training_set(
+    names: Collection[str], cut: Callable[[str, list[int]], dict[int, list[bytes]]], out: Path, scales: Iterable[int]
+) -> dict[Path, int]:
+    """Add the images that the databases lack. `cut` returns an image's encoded crops for each of the given scales."""
     # Databases of other scales are brought along, or they would no longer match the HR one.
     roots = {scale: training_lmdb(out, scale) for scale in (1, *SCALES)}
     roots = {scale: root for scale, root in roots.items() if scale in (1, *scales) or root.exists()}
     for root in roots.values():
-        if (root / INDEX).exists() and (foreign := [key for key in read_index(root) if source_of(key) not in files]):
+        if (root / INDEX).exists() and (foreign := [key for key in read_index(root) if source_of(key) not in names]):
             raise InputError(
                 f"{root} was made from other images, such as {foreign[0]}. To add to it, give its HR folders too. "
                 "To replace it, delete the set's .lmdb folders first. Or choose another OUT."
@@ -37,12 +46,12 @@ def prepare_training_set(sources: Iterable[Path], out: Path, scales: Iterable[in
 
     with ExitStack() as stack:
         writers = {scale: stack.enter_context(closing(LmdbWriter(root))) for scale, root in roots.items()}
-        lacking = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in files}
-        todo = [name for name in files if lacking[name]]
-        for name, crops in in_parallel(lambda name: (name, _cut(files[name], lacking[name])), todo, "Cutting"):
+        lacking = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in names}
+        todo = [name for name in names if lacking[name]]
+        for name, crops in in_parallel(lambda name: (name, cut(name, lacking[name])), todo, "Cutting"):
             for scale in crops:
                 writers[scale].add(name, crops[scale])
-        return {writer.root: writer.finish(files) for writer in writers.values()}
+        return {writer.root: writer.finish(names) for writer in writers.values()}
 
 
 def _find_files(sources: list[Path], out: Path) -> list[Path]:
@@ -75,12 +84,17 @@ def _fingerprint(file: Path) -> str:
 def _cut(file: Path, scales: list[int]) -> dict[int, list[bytes]]:
     """The encoded crops at each scale. Resizing comes first, so that crops have no border of their own."""
     image = trim(read_source(file, MULTIPLE), MULTIPLE)
-    corners = [(top, left) for top in _starts(image.shape[0]) for left in _starts(image.shape[1])]
+    corners = crop_corners(image)
     crops = {}
     for scale in scales:
         whole, size = image if scale == 1 else downscale(image, scale), CROP // scale
         crops[scale] = [encode(whole[top // scale :, left // scale :][:size, :size]) for top, left in corners]
     return crops
+
+
+def crop_corners(image: np.ndarray) -> list[tuple[int, int]]:
+    """Return the top and left of each crop of `image`."""
+    return [(top, left) for top in _starts(image.shape[0]) for left in _starts(image.shape[1])]
 
 
 def _starts(length: int) -> list[int]:

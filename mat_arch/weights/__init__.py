@@ -6,6 +6,7 @@ from pathlib import Path
 from mat_arch.errors import InputError
 
 DEFAULT_SCALE = 4
+IMAGE_LIST = Path(__file__).with_name("images.csv")  # The training images, with their credits.
 FILES = {scale: Path(__file__).with_name(f"MAT_light_x{scale}.safetensors") for scale in (2, 3, 4)}
 NAMES = {file.stem: file for file in FILES.values()}
 NAMES_HINT = f"The package's own weights go by the names {', '.join(NAMES)}."
