@@ -17,14 +17,13 @@ def training_lmdb(out: Path, scale: int) -> Path:
     return out / f"{name}_train_{'HR' if scale == 1 else f'LR_bicubic_X{scale}'}_sub.lmdb"
 
 
-def prepare_command(gt: Path, lq: Path, scale: int) -> str | None:
-    """The command that writes these two roots, if there is one. HR_DIR is left for the user to fill in."""
-    out = gt.parent
-    if (gt, lq) == benchmark_folders(out, scale):
-        kind = "benchmark"
-    elif scale in SCALES and (gt, lq) == (training_lmdb(out, 1), training_lmdb(out, scale)):
-        kind = "train"
+def prepare_command(roots: list[Path], scale: int) -> str | None:
+    """The command that writes this HR root and perhaps LR root, if there is one. The user fills in HR_DIR."""
+    out = roots[0].parent
+    if roots == [*benchmark_folders(out, scale)][: len(roots)]:
+        kind, flags = "benchmark", "" if scale in SCALES else f" --scale {scale}"
+    elif roots == [training_lmdb(out, each) for each in (1, scale) if each in (1, *SCALES)][: len(roots)]:
+        kind, flags = "train", ""
     else:
         return None
-    flags = "" if scale in SCALES else f" --scale {scale}"
     return f"python -m mat_arch.prepare {kind} HR_DIR {shlex.quote(str(out))}{flags}"

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from basicsr.data.transforms import augment, paired_random_crop
 from basicsr.utils import bgr2ycbcr, img2tensor
-from basicsr.utils.registry import DATASET_REGISTRY
 from torch.utils.data import Dataset
 from torchvision.transforms.functional import normalize
 
@@ -15,11 +14,10 @@ from mat_arch.data.pairs import Pairs
 
 KEYS = frozenset(
     {"dataroot_gt", "dataroot_lq", "io_backend", "meta_info_file", "filename_tmpl", "phase", "scale"}
-    | {"gt_size", "use_hflip", "use_rot", "detail_draws", "color", "mean", "std"}
+    | {"gt_size", "use_hflip", "use_rot", "detail_draws", "hold_out", "color", "mean", "std"}
 )
 
 
-@DATASET_REGISTRY.register()
 class MATPairedDataset(Dataset):
     """Gives PairedImageDataset's samples for the same options and the same state of Python's `random`.
 
@@ -34,6 +32,12 @@ class MATPairedDataset(Dataset):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        index, gt, lq = self.load_pair(index)
+        gt_path, lq_path = self.pairs.paths(index)
+        return {"lq": self._tensor(lq), "gt": self._tensor(gt), "lq_path": lq_path, "gt_path": gt_path}
+
+    def load_pair(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """Return the index of the pair that was used, and its HR and LR images or patches as uint8 BGR."""
         opt = self.opt
         training, draws = opt["phase"] == "train", opt.get("detail_draws") or 1
         if training and draws > 1:
@@ -43,8 +47,7 @@ class MATPairedDataset(Dataset):
         if training:
             gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])  # A patch stays whole.
             gt, lq = augment([gt, lq], opt["use_hflip"], opt["use_rot"])
-        gt_path, lq_path = self.pairs.paths(index)
-        return {"lq": self._tensor(lq), "gt": self._tensor(gt), "lq_path": lq_path, "gt_path": gt_path}
+        return index, gt, lq
 
     def _tensor(self, image: np.ndarray) -> torch.Tensor:
         image = image.astype(np.float32) / 255

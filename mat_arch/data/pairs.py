@@ -7,32 +7,50 @@ from typing import Any
 import numpy as np
 
 from mat_arch.data.codec import Size
+from mat_arch.data.hold_out import split_names
+from mat_arch.data.resize import trim
 from mat_arch.data.stores import Store, open_store, read_lines
 from mat_arch.errors import InputError
 
 
 class Pairs:
-    """The pairs of one `datasets` entry, in sorted order."""
+    """The HR images of one `datasets` entry in sorted order, each with its LR image if the entry has `dataroot_lq`.
+
+    `held_out` lists the images that `hold_out` keeps for validation, and `too_small` those that hold no patch.
+    """
 
     def __init__(self, opt: dict[str, Any]) -> None:
         self.scale: int = opt["scale"]
         self.patch: int = opt["gt_size"] if opt["phase"] == "train" else 1
-        self.gt, self.lq = open_store(Path(opt["dataroot_gt"])), open_store(Path(opt["dataroot_lq"]))
+        self.gt = open_store(Path(opt["dataroot_gt"]))
+        self.lq = open_store(Path(opt["dataroot_lq"])) if opt.get("dataroot_lq") else None
         listing = opt.get("meta_info_file")
         gt_names = _listed(Path(listing).expanduser(), self.gt) if listing else self.gt.names
         if not gt_names:
             raise InputError(f"{listing or self.gt.root} has no images. Correct the path in the option file.")
-        lq_names = self._partners(gt_names, opt.get("filename_tmpl") or "{}")
-        if not listing and (spare := set(self.lq.names).difference(lq_names)):
+        lq_names = self._partners(self.lq, gt_names, opt.get("filename_tmpl") or "{}") if self.lq else gt_names
+        if self.lq and not listing and (spare := set(self.lq.names).difference(lq_names)):
             raise InputError(
                 f"{self.lq.path(min(spare))} has no HR image in {self.gt.root} ({len(spare)} in all). "
                 "Add the HR image or remove the LR one."
             )
-        self.names = list(zip(gt_names, lq_names, strict=True))
+        partners = dict(zip(gt_names, lq_names, strict=True))
+        self.held_out: list[str] = []
+        if opt.get("hold_out"):
+            training, self.held_out = split_names(gt_names, opt["hold_out"])
+            gt_names = training if opt["phase"] == "train" else self.held_out
+        least = max(self.patch, self.scale)
+        self.too_small = set() if self.lq else {name for name in gt_names if min(self.gt.size(name)) < least}
+        self.names = [(name, partners[name]) for name in gt_names if name not in self.too_small]
+        if self.too_small and not self.names:
+            raise InputError(
+                f"every image in {self.gt.root} has a side of fewer than {least} pixels. Lower gt_size, or add larger "
+                "images."
+            )
 
-    def _partners(self, gt_names: list[str], template: str) -> list[str]:
+    def _partners(self, lq: Store, gt_names: list[str], template: str) -> list[str]:
         """Tries `template`, and the endings with which DIV2K and the benchmarks are published."""
-        available = set(self.lq.names)
+        available = set(lq.names)
         templates = [template, "{}", *(f"{{}}{mark}{self.scale}" for mark in ("x", "X", "_x", "_LRBI_x"))]
         partners: list[str] = []
         owners: dict[str, str] = {}
@@ -42,12 +60,12 @@ class Pairs:
             partner = next((guess for guess in guesses if guess in available), None)
             if partner is None:
                 raise InputError(
-                    f"{self.gt.path(name)} has no ×{self.scale} LR image in {self.lq.root}. Add it or prepare the set "
+                    f"{self.gt.path(name)} has no ×{self.scale} LR image in {lq.root}. Add it or prepare the set "
                     "again. If LR names have an ending of their own, give it as in `filename_tmpl: '{}_lr'`."
                 )
             if owners.setdefault(partner, name) != name:
                 raise InputError(
-                    f"{self.lq.path(partner)} could belong to {self.gt.path(owners[partner])} or to "
+                    f"{lq.path(partner)} could belong to {self.gt.path(owners[partner])} or to "
                     f"{self.gt.path(name)}. Rename one, or give `filename_tmpl`."
                 )
             partners.append(partner)
@@ -58,10 +76,15 @@ class Pairs:
 
     def paths(self, index: int) -> tuple[str, str]:
         gt, lq = self.names[index]
-        return self.gt.path(gt), self.lq.path(lq)
+        return self.gt.path(gt), (self.lq or self.gt).path(lq)
+
+    def gt_image(self, index: int) -> np.ndarray:
+        """Return the HR image as (H, W, 3) uint8 BGR, trimmed to a multiple of the scale."""
+        return trim(self.gt.image(self.names[index][0]), self.scale)
 
     def images(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """HR and LR as (H, W, 3) uint8 BGR. HR loses what exceeds a multiple of the scale, at the bottom and right."""
+        assert self.lq is not None
         gt_name, lq_name = self.names[index]
         gt, lq = self.gt.image(gt_name), self.lq.image(lq_name)
         if fault := self._fault(index, gt.shape[:2], lq.shape[:2]):
@@ -70,6 +93,7 @@ class Pairs:
 
     def looks_sound(self, index: int) -> bool:
         """Judges by headers alone. Where they raise a doubt, `images` decides."""
+        assert self.lq is not None
         gt_name, lq_name = self.names[index]
         gt, lq = self.gt.peek(gt_name), self.lq.peek(lq_name)
         return gt is not None and lq is not None and not self._fault(index, gt, lq)

@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from mat_arch.data.hold_out import HELD_OUT, HELD_OUT_KEY, MIN_SOURCES
 from mat_arch.data.layout import prepare_command
 from mat_arch.data.pairs import Pairs
 from mat_arch.data.stores import INDEX
 from mat_arch.errors import InputError
 
 PAIRED_TYPES = ("PairedImageDataset", "MATPairedDataset")
+DEGRADED_TYPE = "MATDegradedDataset"
 _ROOTS = ("dataroot_gt", "dataroot_lq")
 
 
@@ -22,7 +24,7 @@ def check_datasets(opt: dict[str, Any]) -> list[str]:
     paired = {
         key: {"phase": key.split("_")[0], "scale": opt.get("scale"), "name": key} | dataset
         for key, dataset in datasets.items()
-        if dataset.get("type") in PAIRED_TYPES
+        if dataset.get("type") in (*PAIRED_TYPES, DEGRADED_TYPE)
     }
     for key, dataset in paired.items():
         _check_keys(key, dataset)
@@ -35,24 +37,33 @@ def check_datasets(opt: dict[str, Any]) -> list[str]:
         help_ = "HR_DIR is a folder of the set's HR images. docs/data.md says where to get them."
         raise InputError("\n".join(["data is missing.", *lacks, help_, *enough]))
 
-    for dataset in paired.values():
-        _check_images(dataset)
+    notes = [note for dataset in paired.values() for note in _check_images(dataset)]
+    if (train := datasets.get("train", {})).get("hold_out") and "train" in paired and Pairs(paired["train"]).held_out:
+        opt["datasets"] = datasets = {
+            "train": train,
+            HELD_OUT_KEY: train | {"name": HELD_OUT, "phase": "val"},
+        } | datasets
     for key in skipped:
         del datasets[key]
-    return [f"Skipping {each['name']}: {each['dataroot_gt']} does not exist." for each in skipped.values()] + [
-        f"Reading {each['name']} from its files, without memcached."
-        for each in paired.values()
-        if (each.get("io_backend") or {}).get("type") == "memcached"
-    ]
+    return (
+        notes
+        + [f"Skipping {each['name']}: {each['dataroot_gt']} does not exist." for each in skipped.values()]
+        + [
+            f"Reading {each['name']} from its files, without memcached."
+            for each in paired.values()
+            if (each.get("io_backend") or {}).get("type") == "memcached"
+        ]
+    )
 
 
 def _roots(dataset: dict[str, Any]) -> list[Path]:
-    return [Path(dataset[key]) for key in _ROOTS]
+    return [Path(dataset[key]) for key in _ROOTS if dataset.get(key)]
 
 
 def _check_keys(key: str, dataset: dict[str, Any]) -> None:
     training = dataset["phase"] == "train"
-    for needed in (*_ROOTS, "scale", *(("gt_size", "use_hflip", "use_rot") if training else ())):
+    roots = _ROOTS[:1] if dataset["type"] == DEGRADED_TYPE else _ROOTS
+    for needed in (*roots, "scale", *(("gt_size", "use_hflip", "use_rot") if training else ())):
         if dataset.get(needed) is None:
             raise InputError(f"datasets.{key} has no `{needed}`. Add it to the option file.")
     size, scale = dataset.get("gt_size"), dataset["scale"]
@@ -66,15 +77,14 @@ def _check_keys(key: str, dataset: dict[str, Any]) -> None:
 
 def _lack(key: str, dataset: dict[str, Any]) -> str | None:
     """What is missing of a dataset, and how to make it."""
-    gt, lq = _roots(dataset)
-    for root in gt, lq:
+    for root in (roots := _roots(dataset)):
         if not root.is_dir():
             cause = "is not a folder" if root.exists() else "does not exist"
         elif (root / "data.mdb").exists() and not (root / INDEX).exists():
             cause = f"is unfinished (it has no {INDEX})"
         else:
             continue
-        if command := prepare_command(gt, lq, dataset["scale"]):
+        if command := prepare_command(roots, dataset["scale"]):
             return f"{dataset['name']}: {root} {cause}. Run\n    {command}"
         kind = "train" if dataset["phase"] == "train" else "benchmark"
         return (
@@ -84,10 +94,16 @@ def _lack(key: str, dataset: dict[str, Any]) -> str | None:
     return None
 
 
-def _check_images(dataset: dict[str, Any]) -> None:
+def _check_images(dataset: dict[str, Any]) -> list[str]:
     """Benchmarks are small enough to decode. Of a training set, only pairs with doubtful headers are."""
-    pairs = Pairs(dataset)
-    doubtful = [index for index in range(len(pairs)) if dataset["phase"] != "train" or not pairs.looks_sound(index)]
+    pairs, training, notes = Pairs(dataset), dataset["phase"] == "train", []
+    doubtful = [index for index in range(len(pairs)) if not training or (pairs.lq and not pairs.looks_sound(index))]
     with ThreadPoolExecutor() as pool:
-        for _ in pool.map(pairs.images, doubtful):
+        for _ in pool.map(pairs.images if pairs.lq else pairs.gt_image, doubtful):
             pass
+    if pairs.too_small:
+        example = pairs.gt.path(min(pairs.too_small))
+        notes.append(f"Skipping images that are too small for a patch: {len(pairs.too_small)}, such as {example}.")
+    if dataset.get("hold_out") and not pairs.held_out:
+        notes.append(f"{dataset['name']} has fewer than {MIN_SOURCES} images: training on all, with none held out.")
+    return notes

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import lmdb
@@ -39,6 +39,10 @@ class Store(ABC):
     @abstractmethod
     def peek(self, name: str) -> Size | None:
         """The image's size, if it can be told without decoding."""
+
+    def size(self, name: str) -> Size:
+        """Return the image's height and width, from its header if possible."""
+        return self.peek(name) or cast(Size, self.image(name).shape[:2])
 
     def image(self, name: str) -> np.ndarray:
         """(H, W, 3) uint8, BGR."""

@@ -8,9 +8,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 
-def linear_decay(optimizer: Optimizer, total_iter: int, warmup_iter: int) -> LRScheduler:
-    """From the base rate at the end of the warm-up in a straight line to zero just after the last iteration."""
+def linear_decay(optimizer: Optimizer, total_iter: int, warmup_iter: int, decay_iter: int | None = None) -> LRScheduler:
+    """Decay the learning rate linearly to zero over the last `decay_iter` iterations, or from the end of the warm-up.
+
+    The learning rate is constant before the decay, so a run can be extended from any checkpoint saved before it.
+    """
     length = max(total_iter + 1 - max(warmup_iter, 1), 1)
+    if decay_iter is not None:
+        if not (isinstance(decay_iter, int | float) and decay_iter >= 1):
+            raise ValueError(f"decay_iter is {decay_iter!r}, but must be a number of iterations, at least 1")
+        length = min(length, decay_iter)
     return LambdaLR(optimizer, lambda done: min(1, (total_iter - done) / length))
 
 
@@ -26,7 +33,7 @@ def build_scheduler(optimizer: Optimizer, train: dict[str, Any]) -> LRScheduler:
     options = dict(train["scheduler"])
     kind = SCHEDULERS[options.pop("type")]
     if kind is linear_decay:
-        return linear_decay(optimizer, int(train["total_iter"]), train.get("warmup_iter", -1))
+        return linear_decay(optimizer, int(train["total_iter"]), train.get("warmup_iter", -1), **options)
     return kind(optimizer, **options)
 
 

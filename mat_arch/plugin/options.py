@@ -12,7 +12,7 @@ from basicsr.utils.registry import ARCH_REGISTRY, DATASET_REGISTRY, LOSS_REGISTR
 from torch import nn
 
 from mat_arch.data.paired_dataset import KEYS, MATPairedDataset
-from mat_arch.data.preflight import PAIRED_TYPES
+from mat_arch.data.preflight import DEGRADED_TYPE, PAIRED_TYPES
 from mat_arch.errors import InputError
 from mat_arch.models.choice import uses_our_model
 from mat_arch.models.interpolating import start_by_interpolating
@@ -101,6 +101,12 @@ def _check_datasets(opt: Options, is_train: bool) -> None:
         if dataset.get("type") in (None, *PAIRED_TYPES):
             dataset["type"] = MATPairedDataset.__name__
             dataset = checked_section(f"{where}.", dict.fromkeys(KEYS, schema.ANY) | keys, dataset)
+        elif dataset["type"] == DEGRADED_TYPE:
+            keys |= {"degradation": schema.SECTION({})}
+            dataset = checked_section(f"{where}.", dict.fromkeys(KEYS, schema.ANY) | keys, dataset)
+            dataset["degradation"] = checked_section(
+                f"{where}.degradation.", schema.DEGRADATION, dataset["degradation"]
+            )
         else:
             others = keys_read_by(component(f"{where}.type", dataset["type"], dict(iter(DATASET_REGISTRY))))
             dataset = dataset | checked_section(f"{where}.", keys, dataset, others)  # It may expect its nulls.

@@ -15,6 +15,7 @@ import yaml
 from basicsr.utils import get_root_logger, set_random_seed
 from basicsr.utils.logger import initialized_logger
 
+from mat_arch.data.hold_out import HELD_OUT
 from mat_arch.data.preflight import check_datasets
 from mat_arch.errors import InputError
 from mat_arch.files import atomic_write
@@ -63,6 +64,12 @@ def train(arguments: Namespace) -> None:
             pipeline(str(Path.cwd()))
         if run.stop.number:  # In the last validation.
             sys.exit(128 + run.stop.number)
+        if HELD_OUT in getattr(run.model, "scores", {}) and "pretrain_network_g" in resolved["path"]:
+            start_paths = {"param_key_g": "params"} | resolved["path"]
+            start = build_model(opt | {"is_train": False, "path": start_paths})
+            start.validation(run._val_loaders[0], "start", None)
+            if opt["rank"] == 0:
+                print(score_table({"Before": start.scores[HELD_OUT], "After": run.model.scores[HELD_OUT]}))
 
 
 def test(arguments: Namespace) -> str:

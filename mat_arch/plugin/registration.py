@@ -28,14 +28,17 @@ def register_with_basicsr() -> None:
 
 
 def _register(_: ModuleType) -> None:
-    from basicsr.utils.registry import ARCH_REGISTRY, LOSS_REGISTRY, MODEL_REGISTRY
+    from basicsr.utils.registry import ARCH_REGISTRY, DATASET_REGISTRY, LOSS_REGISTRY, MODEL_REGISTRY
 
     from mat_arch.archs.mat_arch import MAT
+    from mat_arch.data.degraded_dataset import MATDegradedDataset
+    from mat_arch.data.paired_dataset import MATPairedDataset
     from mat_arch.models.losses import PatchRMSELoss
     from mat_arch.models.mat_model import MATModel
     from mat_arch.studies.variant import MATVariant
 
     homes = {MAT: ARCH_REGISTRY, MATVariant: ARCH_REGISTRY, MATModel: MODEL_REGISTRY, PatchRMSELoss: LOSS_REGISTRY}
+    homes |= {MATPairedDataset: DATASET_REGISTRY, MATDegradedDataset: DATASET_REGISTRY}
     for ours, registry in homes.items():
         if ours.__name__ not in registry:  # A fork's own copy wins.
             registry.register(ours)

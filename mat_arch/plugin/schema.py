@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mat_arch.data.degradation import CODECS, FILTERS, Degradation
 from mat_arch.errors import InputError
 from mat_arch.plugin.option_files import Options
 
@@ -146,7 +147,32 @@ TRAIN_DATASET = DATASET | {
     "use_hflip": FLAG(True),
     "use_rot": FLAG(True),
     "detail_draws": COUNT,
+    "hold_out": whole(0),
 }
+
+
+def _range(rule: str, holds: Callable[[float], bool]) -> Key:
+    def convert(value: Any) -> Any:
+        pair = isinstance(value, list) and len(value) == 2 and all(_is_number(end) and holds(end) for end in value)
+        return value if pair and value[0] <= value[1] else None
+
+    return Key(f"a range such as [low, high], of {rule}", convert)
+
+
+def _weights(names: Collection[str]) -> Key:
+    def convert(value: Any) -> Any:
+        known = isinstance(value, dict) and all(n in names and _is_number(w) and w >= 0 for n, w in value.items())
+        return value if known and any(value.values()) else None
+
+    return Key(f"weights for any of {', '.join(names)}, not all 0", convert)
+
+
+DEGRADATION = (
+    {name: number("from 0 to 1", lambda p: 0 <= p <= 1) for name in vars(Degradation()) if name.endswith("_prob")}
+    | {"resize": _weights(FILTERS), "compression": _weights(CODECS)}
+    | {"blur_sigma": _range("0 to 10", lambda s: 0 <= s <= 10), "noise_sigma": _range("0 up", lambda s: s >= 0)}
+    | dict.fromkeys(("jpeg_quality", "webp_quality"), _range("1 to 100", lambda quality: quality in range(1, 101)))
+)
 
 
 def checked(where: str, key: Key, value: Any) -> Any:

@@ -100,7 +100,7 @@ class Training:
         return iteration * self.plan.batch // len(self._dataset)
 
     def build_model(self, opt: Options) -> Any:
-        self._model = build_model(opt)
+        self.model = self._model = build_model(opt)
         if isinstance(self._model, MATModel):
             self._model.interrupted = lambda: bool(self.stop.number)
         return self._model

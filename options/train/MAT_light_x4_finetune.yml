@@ -1,9 +1,9 @@
-# The package's own MAT-light x4, trained further on your images:
+# The package's default x4 weights, trained further on your images:
 #   python -m mat_arch.prepare train MY_IMAGES datasets/Mine
 #   python -m mat_arch.train -opt options/train/MAT_light_x4_finetune.yml
-# docs/model-card.md says what to change for x2 and x3, and for pairs of your own.
+# docs/training.md says what to change for x2 and x3, and for pairs of your own.
 name: MAT_light_x4_finetune
-model_type: SRModel
+model_type: MATModel
 scale: 4
 num_gpu: auto
 manual_seed: 0
@@ -11,20 +11,22 @@ manual_seed: 0
 datasets:
   train:
     name: Mine
-    type: PairedImageDataset
+    type: MATDegradedDataset  # It makes the LR images, with the damage that the default weights were trained on.
     dataroot_gt: datasets/Mine/Mine_train_HR_sub.lmdb
-    dataroot_lq: datasets/Mine/Mine_train_LR_bicubic_X4_sub.lmdb
+    dataroot_lq: ~  # Give LR images here to train on those pairs instead.
     io_backend:
       type: lmdb
+    hold_out: 4  # At most this many images are kept out of training, to score the weights before and after.
     gt_size: 256
     use_hflip: true
     use_rot: true
-    detail_draws: 4  # Each patch is the most detailed of four.
+    detail_draws: 2
     batch_size_per_gpu: 2
     num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
 
 network_g:
   type: MAT  # The defaults are MAT-light.
+  upscale: 4
 
 path:
   pretrain_network_g: MAT_light_x4
@@ -36,12 +38,23 @@ train:
   optim_g:
     type: SOAP
     lr: !!float 4e-4
-    first_lr: !!float 2e-3  # The first convolution's weights are far larger than usual,
-    upsampler_lr: !!float 1e-5  # and the upsampler's far smaller.
+    first_lr: !!float 6e-4
+    upsampler_lr: !!float 8e-6  # Its weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
+    normalize: true
   scheduler:
     type: LinearDecayLR
   pixel_opt:
     type: PatchRMSELoss
+
+val:
+  val_freq: 500
+  save_img: false
+  metrics:
+    psnr:
+      type: calculate_psnr
+      crop_border: 4
+      test_y_channel: true
 
 logger:
   print_freq: 100

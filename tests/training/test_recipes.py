@@ -73,6 +73,14 @@ def test_linear_decay_starts_after_the_warm_up_and_can_be_entered_anywhere():
         assert optimizer.param_groups[0]["lr"] == rate
 
 
+def test_linear_decay_can_be_kept_to_the_last_iterations():
+    train = {"scheduler": {"type": "LinearDecayLR", "decay_iter": 4}, "total_iter": 8, "warmup_iter": 2}
+    for iteration, rate in enumerate([0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25], 1):
+        optimizer = torch.optim.SGD([torch.ones(1)], lr=1)
+        set_rates(build_scheduler(optimizer, train), iteration, 2)
+        assert optimizer.param_groups[0]["lr"] == rate
+
+
 @pytest.mark.parametrize("scale", [2, 3, 4])
 @torch.no_grad()
 def test_the_interpolating_start_is_close_to_bicubic(scale):

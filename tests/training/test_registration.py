@@ -6,10 +6,11 @@ import pytest
 from tests.tiny import ROOT
 
 REGISTERED = """
-from basicsr.utils.registry import ARCH_REGISTRY, MODEL_REGISTRY
+from basicsr.utils.registry import ARCH_REGISTRY, DATASET_REGISTRY, MODEL_REGISTRY
 from mat_arch.models.mat_model import MATModel
 import mat_arch
 assert MODEL_REGISTRY.get("MATModel") is MATModel
+assert "MATPairedDataset" in DATASET_REGISTRY and "MATDegradedDataset" in DATASET_REGISTRY
 """
 REPAIRED_BASICSR = """
 import sys, torchvision.transforms.functional as functional
