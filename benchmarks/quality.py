@@ -25,10 +25,10 @@ from PIL import Image, ImageDraw, ImageFilter
 from skimage import data
 
 from benchmarks.upscale import psnr, rgb
-from mat_arch.data.resize import trim
-from mat_arch.files import find_images
-from mat_arch.tables import as_text
+from mat_arch.images.finding import find_images
+from mat_arch.images.resize import trim
 from mat_arch.upscale import main as upscale
+from mat_arch.utils.tables import as_text
 
 Method = Callable[[list[Path]], list[np.ndarray]]  # From LR files to RGB results.
 

@@ -14,11 +14,11 @@ from PIL import Image
 
 from benchmarks.upscale import psnr, rgb
 from mat_arch import load, upscale_image
-from mat_arch.analysis.report import Report
-from mat_arch.data.layout import benchmark_folders
-from mat_arch.files import find_images
-from mat_arch.plugin.option_files import read_options
-from mat_arch.tables import Row, as_text
+from mat_arch.analyze.report import Report
+from mat_arch.config.reading import read_options
+from mat_arch.images.finding import find_images
+from mat_arch.images.layout import benchmark_folders
+from mat_arch.utils.tables import Row, as_text
 
 
 def mean_psnr(enlarge, data: Path, scale: int) -> float:

@@ -25,7 +25,7 @@ from PIL import Image
 from skimage import color, data
 
 from mat_arch import load, upscale_image
-from mat_arch.files import find_images
+from mat_arch.images.finding import find_images
 from mat_arch.upscale import main as upscale
 
 COMMAND = [sys.executable, "-m", "mat_arch.upscale"]

@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mat_arch.plugin.registration import register_with_basicsr
+from mat_arch.runner.registration import register_with_basicsr
 
 if TYPE_CHECKING:
     from mat_arch.archs.mat_arch import MAT
-    from mat_arch.checkpoints import load
-    from mat_arch.upscaling import upscale_image
+    from mat_arch.upscale.function import upscale_image
+    from mat_arch.weights.fitting import load
 
 __all__ = ["MAT", "load", "upscale_image"]
 
 # Imported on first use, so that a command which needs no torch does not wait for it.
-_HOMES = {"MAT": "archs.mat_arch", "load": "checkpoints", "upscale_image": "upscaling"}
+_HOMES = {"MAT": "archs.mat_arch", "load": "weights.fitting", "upscale_image": "upscale.function"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ class InputError(ValueError):
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def exit_on_input_error() -> Iterator[None]:
     """End a command on bad input, a broken installation or Ctrl-C with a message in place of a traceback."""
     try:
         yield

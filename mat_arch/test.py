@@ -1,7 +1,7 @@
 """Score weights on benchmarks through BasicSR, into results/<name> under the working directory."""
 
-from mat_arch.errors import reported
-from mat_arch.plugin.arguments import parse_arguments
+from mat_arch.errors import exit_on_input_error
+from mat_arch.runner.arguments import parse_arguments
 
 _EXAMPLES = (
     "-opt options/test/MAT_light_x4_shipped.yml",
@@ -11,8 +11,8 @@ _EXAMPLES = (
 
 def main() -> None:
     arguments = parse_arguments("test", __doc__, *_EXAMPLES)
-    with reported():
-        from mat_arch.plugin.pipelines import test
+    with exit_on_input_error():
+        from mat_arch.runner.pipelines import test
 
         if table := test(arguments):
             print(table)

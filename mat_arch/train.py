@@ -3,8 +3,8 @@
 For several GPUs, start it with `torchrun --nproc_per_node N -m mat_arch.train`.
 """
 
-from mat_arch.errors import reported
-from mat_arch.plugin.arguments import parse_arguments
+from mat_arch.errors import exit_on_input_error
+from mat_arch.runner.arguments import parse_arguments
 
 _EXAMPLES = (
     "-opt options/train/MAT_light_x2.yml --auto_resume",
@@ -14,10 +14,11 @@ _EXAMPLES = (
 
 def main() -> None:
     arguments = parse_arguments("train", __doc__, *_EXAMPLES)
-    with reported():
-        from mat_arch.plugin.pipelines import train
+    with exit_on_input_error():
+        from mat_arch.runner.pipelines import train
 
-        train(arguments)
+        if table := train(arguments):
+            print(table)
 
 
 if __name__ == "__main__":

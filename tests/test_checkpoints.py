@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from mat_arch import MAT, load
-from mat_arch.checkpoints import read_file, read_weights, write_checkpoint, write_safetensors
 from mat_arch.errors import InputError
-from mat_arch.shapes import config_from_shapes
+from mat_arch.weights.checkpoints import read_file, read_weights, write_checkpoint, write_safetensors
+from mat_arch.weights.shapes import config_from_shapes
 from tests.tiny import ROOT, TINY
 
 LAYOUTS = json.loads((ROOT / "tests/reference/layouts.json").read_text())

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from mat_arch import MAT, load
-from mat_arch.checkpoints import write_checkpoint
 from mat_arch.export import main
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import TINY
 
 

@@ -20,8 +20,8 @@ import triton
 from benchmarks.gpu import checks, timings
 from benchmarks.gpu.jobs import run_jobs
 from benchmarks.gpu.setting import Setting
-from mat_arch.errors import InputError, reported
-from mat_arch.files import atomic_write
+from mat_arch.errors import InputError, exit_on_input_error
+from mat_arch.utils.files import atomic_write
 
 
 def main() -> int:
@@ -63,5 +63,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    with reported():
+    with exit_on_input_error():
         sys.exit(main())

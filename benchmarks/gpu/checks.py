@@ -11,7 +11,7 @@ import mat_arch
 from benchmarks.gpu.jobs import Job, Steps
 from benchmarks.gpu.setting import PRESETS, Setting
 from mat_arch import MAT
-from mat_arch.files import find_images
+from mat_arch.images.finding import find_images
 from mat_arch.kernels.triton.self_check import TOLERANCE, noise, randomise, relative_errors, results
 
 HUGE_SIDE = 4300  # MAT-light's qkv and MSConvStar then hold 3.3 and 2.2 billion values

@@ -1,8 +1,8 @@
 """MAT, the Multi-Range Attention Transformer for image super-resolution (Xie et al., arXiv:2411.17214).
 
-This file needs only torch, 1.13 or later: copy it into the `archs` folder of a BasicSR fork and it registers `MAT`
-there. Where the `mat_arch` package is installed too, its kernels compute the layers below, and step aside for any that
-you edit, replace or hook. Equation numbers are the paper's. MIT licence.
+This file needs only torch 1.13 or later. Copy it into the `archs` folder of a BasicSR fork, and it registers `MAT`
+there. If the `mat_arch` package is installed too, its fast kernels run these layers, except any that you edit, replace
+or hook. Equation and figure numbers are the paper's. MIT licence.
 """
 
 from __future__ import annotations
@@ -17,121 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-RGB_MEAN = (0.4488, 0.4371, 0.4040)  # of DIV2K
-MIN_SIDE = 64  # the training patch, which the published dilations span
-TILE = 4  # queries along a side of a tile: larger ones gather fewer keys and mask more logits
-CHUNK_LOGITS = 1 << 22  # logits computed at once
+RGB_MEAN = (0.4488, 0.4371, 0.4040)  # The mean colour of DIV2K.
+MIN_SIDE = 64  # Smaller inputs are padded to the training patch's size, which the published dilations span.
+TILE = 4  # Queries along each side of an attention tile. Larger tiles gather fewer keys, but mask more logits.
+CHUNK_LOGITS = 1 << 22  # Attention logits computed at once, which bounds the memory.
 
 
-def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    return (q @ k.mT * q.shape[-1] ** -0.5 + mask).softmax(-1) @ v
-
-
-if not hasattr(F, "scaled_dot_product_attention"):  # torch 1
-    F = SimpleNamespace(**vars(F), scaled_dot_product_attention=dot_product_attention)  # type: ignore[assignment]
-
-
-def window_starts(length: int, size: int, dilation: int, device: torch.device | None = None) -> Tensor:
-    """The window rule: for each position along an axis, the first of its `size` keys, which are `dilation` apart.
-
-    A position sees only its sub-grid, the positions with the same remainder by `dilation`. Its window is centred on
-    it, and shifts at a border to stay whole.
-    """
-    position = torch.arange(length, device=device)
-    first = position % dilation
-    last = position + (length - 1 - position) // dilation * dilation
-    return torch.minimum(torch.maximum(position - size // 2 * dilation, first), last - (size - 1) * dilation)
-
-
-def axis_tiles(length: int, size: int, dilation: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Cut each sub-grid of an axis into tiles of queries, each with the union of its queries' windows.
-
-    Returns the queries (tiles, TILE), the keys (tiles, union), each pair's place in the bias table or one past its end
-    if the key is outside the query's window (tiles, TILE, union), and where each position is among the queries.
-    """
-    starts = window_starts(length, size, dilation, device)
-    tile = torch.arange((length + TILE * dilation - 1) // (TILE * dilation) * dilation, device=device)[:, None]
-    queries = (tile // dilation * TILE + torch.arange(TILE, device=device)) * dilation + tile % dilation
-    queries = queries + ((length - 1 - queries) // dilation).clamp(max=0) * dilation  # spare places repeat the last
-    keys = starts[queries[:, :1]] + torch.arange(TILE + size - 1, device=device) * dilation
-    into_window = keys[:, None] - starts[queries][:, :, None]
-    offsets = (keys[:, None] - queries[:, :, None]) // dilation + size - 1
-    offsets = offsets.masked_fill((into_window < 0) | (into_window >= size * dilation), 2 * size - 1)
-    position = torch.arange(length, device=device)
-    places = (position // (TILE * dilation) * dilation + position % dilation) * TILE + position // dilation % TILE
-    return queries, keys.masked_fill(keys >= length, 0), offsets, places
-
-
-def regional_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, size: int, dilation: int) -> Tensor:
-    """RA (Eq. 2), and with a dilation SGA (Eq. 4), over windows of `size` × `size` keys.
-
-    `q`, `k`, `v` and the result are (B, H, W, heads, head_dim). `bias` is (heads, 2 size − 1, 2 size − 1).
-    """
-    batch, height, width, heads, dim = q.shape
-    query_rows, key_rows, row_offsets, row_places = axis_tiles(height, size, dilation, q.device)
-    query_columns, key_columns, column_offsets, column_places = axis_tiles(width, size, dilation, q.device)
-    union = TILE + size - 1
-
-    table = q.new_zeros(heads, 2 * size - 1, 2 * size - 1) if bias is None else bias.to(q.dtype)
-    table = F.pad(table, (0, 1, 0, 1), value=-torch.inf)[:, :, column_offsets]
-
-    def gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        x = x.index_select(1, rows.flatten()).index_select(2, columns.flatten())
-        x = x.reshape(batch, *rows.shape, *columns.shape, heads, dim)
-        return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5).flatten(1, 3)
-
-    def attend(band: slice) -> Tensor:
-        mask = table.index_select(1, row_offsets[band].flatten())
-        mask = mask.reshape(heads, -1, TILE, union, *column_offsets.shape).permute(1, 4, 0, 2, 5, 3, 6)
-        y = F.scaled_dot_product_attention(
-            gather(q, query_rows[band], query_columns),
-            gather(k, key_rows[band], key_columns),
-            gather(v, key_rows[band], key_columns),
-            mask.reshape(1, -1, TILE**2, union**2),
-        )
-        y = y.reshape(batch, query_rows[band].shape[0], query_columns.shape[0], heads, TILE, TILE, dim)
-        return y.permute(0, 1, 4, 2, 5, 3, 6).flatten(3, 4).flatten(1, 2)
-
-    if isinstance(height, int):
-        step = max(1, CHUNK_LOGITS // (max(batch, 1) * heads * width * TILE * union**2))
-        y = torch.cat([attend(slice(top, top + step)) for top in range(0, len(query_rows), step)], dim=1)
-    else:  # being exported: a graph cannot hold a loop whose length depends on the image
-        y = attend(slice(None))
-    return y.index_select(1, row_places).index_select(2, column_places)
-
-
-def multi_range_attention(
-    qkv: Tensor, biases: Sequence[Tensor], sizes: Sequence[int], dilations: Sequence[int], heads: int, scale: float
-) -> Tensor:
-    """The concatenation in Eq. 3 and 5: (B, H, W, 3C) ordered [range][q, k, v][head][head_dim] to (B, H, W, C).
-
-    `biases` has a table for each range, or is empty.
-    """
-    dim = qkv.shape[-1] // (3 * heads)
-    ranges = qkv.reshape(*qkv.shape[:3], len(sizes), 3, heads // len(sizes), dim)
-    results = []
-    for i, size in enumerate(sizes):
-        q, k, v = ranges[:, :, :, i].unbind(3)
-        q = q * (scale * dim**0.5)  # the attention call divides by √dim
-        results.append(regional_attention(q, k, v, biases[i] if biases else None, size, dilations[i]))
-    return torch.cat(results, dim=3).flatten(3)
-
-
-class Operations:
-    """The two places where a back end steps in. These plain forms are the specification."""
-
-    def attention(self, *arguments: Any) -> Tensor:
-        """See `multi_range_attention`."""
-        return multi_range_attention(*arguments)
-
-    def chain(self, x: Tensor, *layers: nn.Module, residual: Tensor | None = None) -> Tensor:
-        """`x` through each of `layers` in turn, plus `residual`."""
-        for layer in layers:
-            x = layer(x)
-        return x if residual is None else residual + x
+# The network
 
 
 def conv(inputs: int, outputs: int, size: int, groups: int = 1) -> nn.Conv2d:
+    """Return a convolution that keeps the height and width."""
     return nn.Conv2d(inputs, outputs, size, padding=size // 2, groups=groups)
 
 
@@ -150,7 +46,7 @@ class ChannelAttention(nn.Module):
 
 
 class LAB(nn.Module):
-    """Local aggregation block: a depth-wise convolution and channel attention, on (B, C, H, W)."""
+    """Local aggregation block (Figure 2): a depth-wise convolution and channel attention, on (B, C, H, W)."""
 
     def __init__(self, channels: int, expanded_ratio: float, squeeze_factor: int, size: int) -> None:
         super().__init__()
@@ -169,18 +65,34 @@ class LAB(nn.Module):
 
 
 class MA(nn.Module):
-    """Multi-range attention (Eq. 3): each group of heads has a window of its own size. On (B, H, W, C)."""
+    """Multi-range attention (Eq. 3) on (B, H, W, C): each group of heads has its own window size and dilation.
 
-    def __init__(self, config: dict[str, Any], dilations: Sequence[int], ops: Operations) -> None:
+    A subclass made for `MATVariant` may pass the network's `config` in place of `channels` and the last five arguments.
+    """
+
+    def __init__(
+        self,
+        channels: int | dict[str, Any],
+        dilations: Sequence[int],
+        ops: Operations,
+        heads: int = 6,
+        window_sizes: Sequence[int] = (7, 9, 11),
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        position_bias: bool = True,
+    ) -> None:
         super().__init__()
-        channels = config["num_feat"]
+        if isinstance(channels, dict):
+            keys = "num_head", "kernel_sizes", "qkv_bias", "qk_scale", "rel_pos_bias"
+            heads, window_sizes, qkv_bias, qk_scale, position_bias = map(channels.__getitem__, keys)
+            channels = int(channels["num_feat"])
         self.ops = ops
-        self.sizes, self.dilations, self.heads = list(config["kernel_sizes"]), list(dilations), config["num_head"]
-        self.scale = float(config["qk_scale"] or (channels // self.heads) ** -0.5)
-        self.qkv = nn.Linear(channels, 3 * channels, bias=config["qkv_bias"])
-        self.rpb = nn.ParameterList()
-        for size in self.sizes if config["rel_pos_bias"] else ():
-            table = torch.empty(self.heads // len(self.sizes), 2 * size - 1, 2 * size - 1)
+        self.sizes, self.dilations, self.heads = list(window_sizes), list(dilations), heads
+        self.scale = float(qk_scale or (channels // heads) ** -0.5)
+        self.qkv = nn.Linear(channels, 3 * channels, bias=qkv_bias)
+        self.rpb = nn.ParameterList()  # A table of relative position biases for each window size.
+        for size in self.sizes if position_bias else ():
+            table = torch.empty(heads // len(self.sizes), 2 * size - 1, 2 * size - 1)
             self.rpb.append(nn.Parameter(nn.init.trunc_normal_(table, std=0.02)))
         self.proj = nn.Linear(channels, channels)
 
@@ -198,7 +110,7 @@ class SMA(MA):
 
 
 class MSConv(nn.Module):
-    """Adds to each group of channels of (B, C, H, W) its depth-wise convolution, with a size for each group."""
+    """Multi-scale convolution on (B, C, H, W): residual and depth-wise, with a kernel size for each channel group."""
 
     def __init__(self, channels: int, sizes: Sequence[int]) -> None:
         super().__init__()
@@ -226,15 +138,15 @@ class MSConvStar(nn.Module):
 
 
 class MAB(nn.Module):
-    """Multi-range attention block, on (B, H, W, C). The paper counts a pair of these, MA then SMA, as one."""
+    """Multi-range attention block (Figure 2), on (B, H, W, C). The paper counts two of these, MA then SMA, as one."""
 
-    def __init__(self, config: dict[str, Any], dilations: Sequence[int], ops: Operations) -> None:
+    def __init__(self, channels: int, attn: nn.Module, ffn: nn.Module, ops: Operations) -> None:
         super().__init__()
         self.ops = ops
-        self.norm1 = nn.LayerNorm(config["num_feat"])
-        self.attn = (SMA if max(dilations) > 1 else MA)(config, dilations, ops)
-        self.norm2 = nn.LayerNorm(config["num_feat"])
-        self.ffn = MSConvStar(config["num_feat"], config["mlp_ratio"], config["dw_sizes"])
+        self.norm1 = nn.LayerNorm(channels)
+        self.attn = attn
+        self.norm2 = nn.LayerNorm(channels)
+        self.ffn = ffn
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.ops.chain(x, self.norm1, self.attn, residual=x)  # x + attn(norm1(x))
@@ -244,51 +156,22 @@ class MAB(nn.Module):
 class RMAG(nn.Module):
     """Residual multi-range attention group (Figure 2): LAB, the MABs and a convolution. On (B, C, H, W)."""
 
-    def __init__(self, config: dict[str, Any], ops: Operations) -> None:
+    def __init__(self, channels: int, lab: nn.Module, mabs: Sequence[nn.Module], ops: Operations) -> None:
         super().__init__()
-        channels = config["num_feat"]
         self.ops = ops
-        self.lab = LAB(channels, config["expanded_ratio"], config["squeeze_factor"], config["local_dwconv"])
-        self.mabs = nn.ModuleList(MAB(config, config["dilations"][i % 2], ops) for i in range(config["depth"]))
+        self.lab = lab
+        self.mabs = nn.ModuleList(mabs)
         self.conv = conv(channels, channels, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.ops.chain(x, self.lab).permute(0, 2, 3, 1)
         for mab in self.mabs:
-            y = mab(y)
+            y = self.ops.chain(y, mab)
         return self.ops.chain(y.permute(0, 3, 1, 2), self.conv, residual=x)
 
 
-def upsampler_for(kind: str, channels: int, outputs: int, scale: int) -> nn.Sequential:
-    """The reconstruction module: MAT-light's `pixelshuffledirect`, or classical MAT's `pixelshuffle`."""
-    if kind == "pixelshuffledirect":
-        return nn.Sequential(conv(channels, outputs * scale**2, 3), nn.PixelShuffle(scale))
-    layers = nn.Sequential()
-    layers.add_module("conv_before_upsample", nn.Sequential(conv(channels, 64, 3), nn.LeakyReLU()))
-    steps = [3] if scale == 3 else [2] * (scale.bit_length() - 1)
-    shuffles = [layer for step in steps for layer in (conv(64, 64 * step**2, 3), nn.PixelShuffle(step))]
-    layers.add_module("upsample", nn.Sequential(*shuffles))
-    layers.add_module("conv_last", conv(64, outputs, 3))
-    return layers
-
-
-def reflect_to(x: Tensor, dim: int, least: int) -> Tensor:
-    """`x` reflected at the end of `dim`, again and again if need be, until it is `least` long."""
-    length = x.shape[dim]
-    if isinstance(length, int) and length >= least:
-        return x
-    position = torch.arange(least if isinstance(length, int) else torch.sym_max(length, least), device=x.device)
-    period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
-    return x.index_select(dim, torch.minimum(position % period, period - position % period))
-
-
-def without_autocast(device: torch.device) -> Any:
-    """Keeps pixel values in the weights' precision: bf16 has hardly the 8 bits of an image."""
-    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
-
-
 class MAT(nn.Module):
-    """Images (B, num_in_ch, H, W) in [0, 1] to (B, num_out_ch, upscale H, upscale W). The defaults are MAT-light ×4.
+    """Upscales (B, num_in_ch, H, W) in [0, 1] to (B, num_out_ch, upscale H, upscale W). By default, MAT-light ×4.
 
     `dilations` has a row for the even blocks and a row for the odd ones, with an entry for each of `kernel_sizes`.
     `backend` is auto, torch, numba, triton or natten. `self_ensemble` gives MAT+ in eval mode. `scale` (the same as
@@ -335,11 +218,21 @@ class MAT(nn.Module):
         mean = RGB_MEAN if num_in_ch == num_out_ch == 3 else (0.0,)
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
 
-        self.ops = operations_for(backend)
+        self.ops = ops = operations_for(backend)
+
+        def block(row: Sequence[int]) -> MAB:
+            attention = SMA if max(row) > 1 else MA
+            attn = attention(num_feat, row, ops, num_head, kernel_sizes, qkv_bias, qk_scale, rel_pos_bias)
+            return MAB(num_feat, attn, MSConvStar(num_feat, mlp_ratio, dw_sizes), ops)
+
+        def group() -> RMAG:
+            lab = LAB(num_feat, expanded_ratio, squeeze_factor, local_dwconv)
+            return RMAG(num_feat, lab, [block(dilations[i % 2]) for i in range(depth)], ops)
+
         self.fea_conv = conv(num_in_ch, num_feat, 3)
-        self.body = nn.Sequential(*(RMAG(self.config, self.ops) for _ in range(num_block)))
+        self.body = nn.Sequential(*(group() for _ in range(num_block)))
         self.conv_afterbody = conv(num_feat, num_feat, 3)
-        self.upsampler = upsampler_for(upsampler, num_feat, num_out_ch, self.upscale)
+        self.upsampler = build_upsampler(upsampler, num_feat, num_out_ch, self.upscale)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() != 4 or x.shape[1] != self.config["num_in_ch"] or x.shape[2] == 0 or x.shape[3] == 0:
@@ -347,20 +240,20 @@ class MAT(nn.Module):
         return self.ensemble(x) if self.self_ensemble and not self.training else self.restore(x)
 
     def restore(self, x: Tensor) -> Tensor:
-        """One pass through the network (Figure 2)."""
+        """Upscale `x` with one pass through the network (Figure 2)."""
         height, width = x.shape[2:]
-        x = reflect_to(reflect_to(x, 2, self.min_side), 3, self.min_side)
+        x = reflect_pad(reflect_pad(x, 2, self.min_side), 3, self.min_side)
         x = ((x - self.mean) * self.img_range).contiguous(memory_format=torch.channels_last)
         with without_autocast(x.device):
             x = self.ops.chain(x, self.fea_conv)
-        x = self.ops.chain(self.body(x), self.conv_afterbody, residual=x)
+        x = self.ops.chain(self.ops.chain(x, self.body), self.conv_afterbody, residual=x)
         with without_autocast(x.device):
             x = self.ops.chain(x.to(self.mean.dtype), self.upsampler)
         x = x.narrow(2, 0, height * self.upscale).narrow(3, 0, width * self.upscale)
         return torch.add(self.mean, x, alpha=1 / self.img_range).contiguous()
 
     def ensemble(self, x: Tensor) -> Tensor:
-        """MAT+: the mean over the 8 flips and transposes."""
+        """Upscale `x` as MAT+ does: average the results over its 8 flips and transposes."""
         total: Any = 0
         for axes in ([], [2], [3], [2, 3]):
             flipped = x.flip(axes)
@@ -368,20 +261,166 @@ class MAT(nn.Module):
         return total / 8
 
 
+def build_upsampler(kind: str, channels: int, outputs: int, scale: int) -> nn.Sequential:
+    """Build the reconstruction module: MAT-light's `pixelshuffledirect`, or classical MAT's `pixelshuffle`."""
+    if kind == "pixelshuffledirect":
+        return nn.Sequential(conv(channels, outputs * scale**2, 3), nn.PixelShuffle(scale))
+    layers = nn.Sequential()
+    layers.add_module("conv_before_upsample", nn.Sequential(conv(channels, 64, 3), nn.LeakyReLU()))
+    steps = [3] if scale == 3 else [2] * (scale.bit_length() - 1)
+    shuffles = [layer for step in steps for layer in (conv(64, 64 * step**2, 3), nn.PixelShuffle(step))]
+    layers.add_module("upsample", nn.Sequential(*shuffles))
+    layers.add_module("conv_last", conv(64, outputs, 3))
+    return layers
+
+
+def reflect_pad(x: Tensor, dim: int, target: int) -> Tensor:
+    """Pad the end of dimension `dim` by reflection, repeatedly if necessary, until it has `target` entries."""
+    length = x.shape[dim]
+    if isinstance(length, int) and length >= target:
+        return x
+    position = torch.arange(target if isinstance(length, int) else torch.sym_max(length, target), device=x.device)
+    period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
+    return x.index_select(dim, torch.minimum(position % period, period - position % period))
+
+
+def without_autocast(device: torch.device) -> Any:
+    """Return a context that turns autocast off, because bf16 can barely hold the 8 bits of a pixel value."""
+    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
+
+
+# Attention, and the operations that a back end can replace
+
+
+def window_starts(length: int, size: int, dilation: int, device: torch.device | None = None) -> Tensor:
+    """Return, for each position along an axis, the first of the `size` keys in its window, which are `dilation` apart.
+
+    This is the window rule, which every back end follows. A position sees only its sub-grid: the positions with the
+    same remainder by `dilation`. Its window is centred on it, and shifts at a border to stay whole.
+    """
+    position = torch.arange(length, device=device)
+    first = position % dilation
+    last = position + (length - 1 - position) // dilation * dilation
+    return torch.minimum(torch.maximum(position - size // 2 * dilation, first), last - (size - 1) * dilation)
+
+
+def axis_tiles(length: int, size: int, dilation: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Cut each sub-grid of an axis into tiles of queries, each with the union of its queries' windows.
+
+    Returns the queries (tiles, TILE), the keys (tiles, union), each pair's place in the bias table or one past its end
+    if the key is outside the query's window (tiles, TILE, union), and where each position is among the queries.
+    """
+    starts = window_starts(length, size, dilation, device)
+    tile = torch.arange((length + TILE * dilation - 1) // (TILE * dilation) * dilation, device=device)[:, None]
+    queries = (tile // dilation * TILE + torch.arange(TILE, device=device)) * dilation + tile % dilation
+    queries = queries + ((length - 1 - queries) // dilation).clamp(max=0) * dilation  # spare places repeat the last
+    keys = starts[queries[:, :1]] + torch.arange(TILE + size - 1, device=device) * dilation
+    into_window = keys[:, None] - starts[queries][:, :, None]
+    offsets = (keys[:, None] - queries[:, :, None]) // dilation + size - 1
+    offsets = offsets.masked_fill((into_window < 0) | (into_window >= size * dilation), 2 * size - 1)
+    position = torch.arange(length, device=device)
+    places = (position // (TILE * dilation) * dilation + position % dilation) * TILE + position // dilation % TILE
+    return queries, keys.masked_fill(keys >= length, 0), offsets, places
+
+
+def regional_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, size: int, dilation: int) -> Tensor:
+    """Compute regional attention (Eq. 2), or with a dilation sparse global attention (Eq. 4), in square windows.
+
+    A window has `size` keys along each side. `q`, `k`, `v` and the result are (B, H, W, heads, head_dim), and `bias` is
+    (heads, 2 size − 1, 2 size − 1).
+    """
+    batch, height, width, heads, dim = q.shape
+    query_rows, key_rows, row_offsets, row_places = axis_tiles(height, size, dilation, q.device)
+    query_columns, key_columns, column_offsets, column_places = axis_tiles(width, size, dilation, q.device)
+    union = TILE + size - 1
+
+    table = q.new_zeros(heads, 2 * size - 1, 2 * size - 1) if bias is None else bias.to(q.dtype)
+    table = F.pad(table, (0, 1, 0, 1), value=-torch.inf)[:, :, column_offsets]
+
+    def gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        x = x.index_select(1, rows.flatten()).index_select(2, columns.flatten())
+        x = x.reshape(batch, *rows.shape, *columns.shape, heads, dim)
+        return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5).flatten(1, 3)
+
+    def attend(band: slice) -> Tensor:
+        mask = table.index_select(1, row_offsets[band].flatten())
+        mask = mask.reshape(heads, -1, TILE, union, *column_offsets.shape).permute(1, 4, 0, 2, 5, 3, 6)
+        y = F.scaled_dot_product_attention(
+            gather(q, query_rows[band], query_columns),
+            gather(k, key_rows[band], key_columns),
+            gather(v, key_rows[band], key_columns),
+            mask.reshape(1, -1, TILE**2, union**2),
+        )
+        y = y.reshape(batch, query_rows[band].shape[0], query_columns.shape[0], heads, TILE, TILE, dim)
+        return y.permute(0, 1, 4, 2, 5, 3, 6).flatten(3, 4).flatten(1, 2)
+
+    if isinstance(height, int):
+        step = max(1, CHUNK_LOGITS // (max(batch, 1) * heads * width * TILE * union**2))
+        y = torch.cat([attend(slice(top, top + step)) for top in range(0, len(query_rows), step)], dim=1)
+    else:  # being exported: a graph cannot hold a loop whose length depends on the image
+        y = attend(slice(None))
+    return y.index_select(1, row_places).index_select(2, column_places)
+
+
+def multi_range_attention(
+    qkv: Tensor, biases: Sequence[Tensor], sizes: Sequence[int], dilations: Sequence[int], heads: int, scale: float
+) -> Tensor:
+    """Compute attention for each window size, and concatenate the results to (B, H, W, C) (Eq. 3 and 5).
+
+    `qkv` is (B, H, W, 3C), ordered [window size][q, k, v][head][head_dim]. `biases` has a table for each window size,
+    or is empty.
+    """
+    dim = qkv.shape[-1] // (3 * heads)
+    ranges = qkv.reshape(*qkv.shape[:3], len(sizes), 3, heads // len(sizes), dim)
+    results = []
+    for i, size in enumerate(sizes):
+        q, k, v = ranges[:, :, :, i].unbind(3)
+        q = q * (scale * dim**0.5)  # the attention call divides by √dim
+        results.append(regional_attention(q, k, v, biases[i] if biases else None, size, dilations[i]))
+    return torch.cat(results, dim=3).flatten(3)
+
+
+class Operations:
+    """The two operations that a back end can replace. These plain torch versions define what they compute."""
+
+    def attention(self, *arguments: Any) -> Tensor:
+        """See `multi_range_attention`."""
+        return multi_range_attention(*arguments)
+
+    def chain(self, x: Tensor, *layers: nn.Module, residual: Tensor | None = None) -> Tensor:
+        """Pass `x` through `layers` in order, and add `residual` if it is given."""
+        for layer in layers:
+            x = layer(x)
+        return x if residual is None else residual + x
+
+
+def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Stand in for `scaled_dot_product_attention`, which torch 1 lacks."""
+    return (q @ k.mT * q.shape[-1] ** -0.5 + mask).softmax(-1) @ v
+
+
+if not hasattr(F, "scaled_dot_product_attention"):  # torch 1
+    F = SimpleNamespace(**vars(F), scaled_dot_product_attention=dot_product_attention)  # type: ignore[assignment]
+
+
+# Validation and registration
+
 NOT_CONFIG = ("self", "__class__", "backend", "self_ensemble", "scale", "window_size")
 
 
 def as_lists(value: Any) -> Any:
+    """Convert tuples to lists at any depth, so that configurations compare equal after a trip through JSON."""
     return [as_lists(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def require(holds: bool, key: str, value: Any, rule: str) -> None:
+    """Raise a ValueError that names `key` and its `rule`, unless the condition `holds`."""
     if not holds:
         raise ValueError(f"{key} is {value!r}, but must {rule}")
 
 
 def check_config(config: dict[str, Any]) -> None:
-    """Refuse, by the key's name, a configuration that describes no network."""
+    """Raise a ValueError that names the key if `config` does not describe a valid network."""
 
     def check(key: str, holds: bool, rule: str) -> None:
         require(holds, key, config[key], rule)
@@ -417,7 +456,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 
 def operations_for(backend: str) -> Any:
-    """The package's kernels if it is installed, else the plain operations."""
+    """Return the package's fast kernels if it is installed, or else the plain operations."""
     if backend == "torch":
         return Operations()
     try:

@@ -2,12 +2,13 @@
 
 import random
 import zlib
-from typing import Any
 
 import numpy as np
 from basicsr.data.transforms import augment
 
-from mat_arch.data.degradation import Degradation
+from mat_arch.config.schema import Degradation
+from mat_arch.config.validation import Options, validate
+from mat_arch.data.degradation import degrade
 from mat_arch.data.detail import most_detailed_crop
 from mat_arch.data.paired_dataset import MATPairedDataset
 
@@ -19,19 +20,20 @@ class MATDegradedDataset(MATPairedDataset):
     validation, the damage depends only on the image's name, so scores can be compared between runs.
     """
 
-    def __init__(self, opt: dict[str, Any]) -> None:
+    def __init__(self, opt: Options) -> None:
         super().__init__(opt)
-        self.degrade = Degradation(**opt.get("degradation") or {})
+        self.degradation = validate(Degradation, opt.get("degradation") or {}, "degradation")
 
     def load_pair(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
         if self.opt.get("dataroot_lq"):
             return super().load_pair(index)
-        opt, gt = self.opt, self.pairs.gt_image(index)
+        opt, name = self.opt, self.images.names[index]
+        gt = self.images.read_gt(name)
         if opt["phase"] == "train":
             gt = most_detailed_crop(gt, opt["gt_size"], opt["scale"], opt.get("detail_draws") or 1)
             gt = augment(gt.copy(), opt["use_hflip"], opt["use_rot"])
             seed = random.getrandbits(64)
         else:
-            seed = zlib.crc32(self.pairs.names[index][0].encode(errors="replace"))
+            seed = zlib.crc32(name.encode(errors="replace"))
         gt = np.ascontiguousarray(gt)
-        return index, gt, self.degrade(gt, opt["scale"], np.random.default_rng(seed))
+        return index, gt, degrade(gt, opt["scale"], self.degradation, np.random.default_rng(seed))

@@ -1,10 +1,11 @@
 """Splitting one set of images into a part to train on and a part to validate on."""
 
-import re
 import zlib
 from collections import defaultdict
 
-HELD_OUT, HELD_OUT_KEY = "HeldOut", "val_held_out"  # The validation set's name, and its key under `datasets`.
+from mat_arch.images.lmdb_layout import source_of
+
+HELD_OUT = "HeldOut"  # The name of the validation set.
 MIN_SOURCES = 5  # At most one image in this many is held out.
 MAX_CROPS = 8  # Crops of a held-out image that are scored. A phone's photograph has about 200.
 
@@ -16,7 +17,7 @@ def split_names(names: list[str], count: int) -> tuple[list[str], list[str]]:
     """
     crops = defaultdict(list)
     for name in names:
-        crops[re.sub(r"_s\d+$", "", name)].append(name)
+        crops[source_of(name)].append(name)
     sources = sorted(crops, key=lambda source: zlib.crc32(source.encode(errors="replace")))
     held_out = [crops[source] for source in sources[: min(count, len(sources) // MIN_SOURCES)]]
     excluded = {name for group in held_out for name in group}

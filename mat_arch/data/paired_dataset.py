@@ -4,52 +4,48 @@ from typing import Any
 
 import numpy as np
 import torch
+from basicsr.data.paired_image_dataset import PairedImageDataset
 from basicsr.data.transforms import augment, paired_random_crop
 from basicsr.utils import bgr2ycbcr, img2tensor
-from torch.utils.data import Dataset
 from torchvision.transforms.functional import normalize
 
-from mat_arch.data.detail import most_detailed_patch
-from mat_arch.data.pairs import Pairs
-
-KEYS = frozenset(
-    {"dataroot_gt", "dataroot_lq", "io_backend", "meta_info_file", "filename_tmpl", "phase", "scale"}
-    | {"gt_size", "use_hflip", "use_rot", "detail_draws", "hold_out", "color", "mean", "std"}
-)
+from mat_arch.config.validation import Options
+from mat_arch.data.detail import most_detailed_pair
+from mat_arch.data.pairs import open_images
 
 
-class MATPairedDataset(Dataset):
-    """Gives PairedImageDataset's samples for the same options and the same state of Python's `random`.
+class MATPairedDataset(PairedImageDataset):
+    """Gives PairedImageDataset's samples, for the same options and the same state of Python's `random`.
 
     It also reads sets as they are published, names a damaged image, and converts only the patch to float.
     """
 
-    def __init__(self, opt: dict[str, Any]) -> None:
+    def __init__(self, opt: Options) -> None:
+        # The base constructor would pair the files too, but in quadratic time, and only if their names are equal.
         self.opt = opt
-        self.pairs = Pairs(opt)
-
-    def __len__(self) -> int:
-        return len(self.pairs)
+        self.images: Any = open_images(opt)
+        self.paths = [
+            dict(zip(("gt_path", "lq_path"), self.images.paths(name), strict=True)) for name in self.images.names
+        ]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index, gt, lq = self.load_pair(index)
-        gt_path, lq_path = self.pairs.paths(index)
-        return {"lq": self._tensor(lq), "gt": self._tensor(gt), "lq_path": lq_path, "gt_path": gt_path}
+        return {"lq": self._to_tensor(lq), "gt": self._to_tensor(gt)} | self.paths[index]
 
     def load_pair(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
         """Return the index of the pair that was used, and its HR and LR images or patches as uint8 BGR."""
         opt = self.opt
         training, draws = opt["phase"] == "train", opt.get("detail_draws") or 1
         if training and draws > 1:
-            index, gt, lq = most_detailed_patch(self.pairs, index, draws)
+            index, gt, lq = most_detailed_pair(self.images, index, draws)
         else:
-            gt, lq = self.pairs.images(index)
+            gt, lq = self.images.read_pair(self.images.names[index])
         if training:
-            gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])  # A patch stays whole.
+            gt, lq = paired_random_crop(gt, lq, opt["gt_size"], opt["scale"])  # This leaves a patch as it is.
             gt, lq = augment([gt, lq], opt["use_hflip"], opt["use_rot"])
         return index, gt, lq
 
-    def _tensor(self, image: np.ndarray) -> torch.Tensor:
+    def _to_tensor(self, image: np.ndarray) -> torch.Tensor:
         image = image.astype(np.float32) / 255
         if self.opt.get("color") == "y":
             image = bgr2ycbcr(image, y_only=True)[..., None]

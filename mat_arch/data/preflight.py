@@ -1,82 +1,56 @@
-"""Checks of every paired dataset in the options, before a run creates anything."""
+"""Checks the files of our datasets, before a run creates anything."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from mat_arch.data.hold_out import HELD_OUT, HELD_OUT_KEY, MIN_SOURCES
-from mat_arch.data.layout import prepare_command
-from mat_arch.data.pairs import Pairs
-from mat_arch.data.stores import INDEX
+from mat_arch.config.validation import Options
+from mat_arch.data.hold_out import HELD_OUT, MIN_SOURCES
+from mat_arch.data.pairs import Pairs, UnpairedImages, open_images
 from mat_arch.errors import InputError
+from mat_arch.images.layout import prepare_command
+from mat_arch.images.lmdb_layout import INDEX
 
-PAIRED_TYPES = ("PairedImageDataset", "MATPairedDataset")
-DEGRADED_TYPE = "MATDegradedDataset"
-_ROOTS = ("dataroot_gt", "dataroot_lq")
+_OUR_TYPES = ("MATPairedDataset", "MATDegradedDataset")
 
 
-def check_datasets(opt: dict[str, Any]) -> list[str]:
-    """Raise InputError for data that would fail or mislead later, and drop absent benchmarks from `opt`.
+def check_datasets(opt: Options) -> list[str]:
+    """Raise InputError for data that would fail or mislead later, and return lines for the log.
 
-    Returns lines for the log. Datasets of other types are left alone.
+    This drops absent benchmarks from `opt`, and adds the held-out images as the first validation set.
     """
     datasets = opt["datasets"]
-    paired = {
-        key: {"phase": key.split("_")[0], "scale": opt.get("scale"), "name": key} | dataset
-        for key, dataset in datasets.items()
-        if dataset.get("type") in (*PAIRED_TYPES, DEGRADED_TYPE)
-    }
-    for key, dataset in paired.items():
-        _check_keys(key, dataset)
-
-    benchmarks = [key for key in datasets if key.split("_")[0] != "train"]
-    absent = [key for key in benchmarks if key in paired and not any(root.exists() for root in _roots(paired[key]))]
-    skipped = {key: paired.pop(key) for key in absent} if absent != benchmarks else {}
-    if lacks := [lack for key, dataset in paired.items() if (lack := _lack(key, dataset))]:
+    ours = {key: dataset for key, dataset in datasets.items() if dataset["type"] in _OUR_TYPES}
+    benchmarks = [key for key in datasets if key != "train"]
+    absent = [key for key in benchmarks if key in ours and not any(root.exists() for root in _roots(ours[key]))]
+    skipped = {key: ours.pop(key) for key in absent} if absent != benchmarks else {}
+    if missing := [line for key, dataset in ours.items() if (line := _describe_missing(key, dataset))]:
         enough = ["One benchmark is enough: the others are then skipped."] if len(absent) > 1 and not skipped else []
         help_ = "HR_DIR is a folder of the set's HR images. docs/data.md says where to get them."
-        raise InputError("\n".join(["data is missing.", *lacks, help_, *enough]))
+        raise InputError("\n".join(["data is missing.", *missing, help_, *enough]))
 
-    notes = [note for dataset in paired.values() for note in _check_images(dataset)]
-    if (train := datasets.get("train", {})).get("hold_out") and "train" in paired and Pairs(paired["train"]).held_out:
-        opt["datasets"] = datasets = {
-            "train": train,
-            HELD_OUT_KEY: train | {"name": HELD_OUT, "phase": "val"},
-        } | datasets
-    for key in skipped:
-        del datasets[key]
-    return (
-        notes
-        + [f"Skipping {each['name']}: {each['dataroot_gt']} does not exist." for each in skipped.values()]
-        + [
-            f"Reading {each['name']} from its files, without memcached."
-            for each in paired.values()
-            if (each.get("io_backend") or {}).get("type") == "memcached"
-        ]
-    )
+    notes = [f"Skipping {each['name']}: {each['dataroot_gt']} does not exist." for each in skipped.values()]
+    opt["datasets"] = {key: dataset for key, dataset in datasets.items() if key not in skipped}
+    for key, dataset in ours.items():
+        images = open_images(dataset)
+        _check_images(images, decode_all=dataset["phase"] != "train")
+        if isinstance(images, UnpairedImages) and images.too_small:
+            example = images.gt.path(min(images.too_small))
+            notes.append(f"Skipping images that are too small for a patch: {len(images.too_small)}, such as {example}.")
+        if dataset.get("hold_out") and not images.held_out:
+            notes.append(f"{dataset['name']} has fewer than {MIN_SOURCES} images: training on all, with none held out.")
+        elif key == "train" and images.held_out:
+            opt["datasets"] = {"val_held_out": dataset | {"name": HELD_OUT, "phase": "val"}} | opt["datasets"]
+        if (dataset.get("io_backend") or {}).get("type") == "memcached":
+            notes.append(f"Reading {dataset['name']} from its files, without memcached.")
+    return notes
 
 
-def _roots(dataset: dict[str, Any]) -> list[Path]:
-    return [Path(dataset[key]) for key in _ROOTS if dataset.get(key)]
+def _roots(dataset: Options) -> list[Path]:
+    return [Path(dataset[key]) for key in ("dataroot_gt", "dataroot_lq") if dataset.get(key)]
 
 
-def _check_keys(key: str, dataset: dict[str, Any]) -> None:
-    training = dataset["phase"] == "train"
-    roots = _ROOTS[:1] if dataset["type"] == DEGRADED_TYPE else _ROOTS
-    for needed in (*roots, "scale", *(("gt_size", "use_hflip", "use_rot") if training else ())):
-        if dataset.get(needed) is None:
-            raise InputError(f"datasets.{key} has no `{needed}`. Add it to the option file.")
-    size, scale = dataset.get("gt_size"), dataset["scale"]
-    if training and (not isinstance(size, int) or size < 1 or size % scale):
-        raise InputError(
-            f"datasets.{key}.gt_size is {size!r}. Make it a multiple of the scale, {scale}, such as {64 * scale}."
-        )
-    if "{}" not in str(dataset.get("filename_tmpl") or "{}"):
-        raise InputError(f"datasets.{key}.filename_tmpl needs `{{}}` for the HR image's name, as in '{{}}x{scale}'.")
-
-
-def _lack(key: str, dataset: dict[str, Any]) -> str | None:
-    """What is missing of a dataset, and how to make it."""
+def _describe_missing(key: str, dataset: Options) -> str | None:
+    """Return which folder of a dataset is missing and how to make it, or None if all are there."""
     for root in (roots := _roots(dataset)):
         if not root.is_dir():
             cause = "is not a folder" if root.exists() else "does not exist"
@@ -86,24 +60,20 @@ def _lack(key: str, dataset: dict[str, Any]) -> str | None:
             continue
         if command := prepare_command(roots, dataset["scale"]):
             return f"{dataset['name']}: {root} {cause}. Run\n    {command}"
-        kind = "train" if dataset["phase"] == "train" else "benchmark"
+        job = "train" if dataset["phase"] == "train" else "benchmark"
         return (
             f"{dataset['name']}: {root} {cause}. Correct the paths in datasets.{key}, or point them at the output of\n"
-            f"    python -m mat_arch.prepare {kind} HR_DIR OUT"
+            f"    python -m mat_arch.prepare {job} HR_DIR OUT"
         )
     return None
 
 
-def _check_images(dataset: dict[str, Any]) -> list[str]:
-    """Benchmarks are small enough to decode. Of a training set, only pairs with doubtful headers are."""
-    pairs, training, notes = Pairs(dataset), dataset["phase"] == "train", []
-    doubtful = [index for index in range(len(pairs)) if not training or (pairs.lq and not pairs.looks_sound(index))]
+def _check_images(images: Pairs | UnpairedImages, decode_all: bool) -> None:
+    """Decode every image, or only the pairs whose headers look wrong. Reading raises InputError for a bad one."""
+    paired = isinstance(images, Pairs)
+    names = [
+        name for name in images.names if decode_all or (isinstance(images, Pairs) and not images.headers_agree(name))
+    ]
     with ThreadPoolExecutor() as pool:
-        for _ in pool.map(pairs.images if pairs.lq else pairs.gt_image, doubtful):
+        for _ in pool.map(getattr(images, "read_pair" if paired else "read_gt"), names):
             pass
-    if pairs.too_small:
-        example = pairs.gt.path(min(pairs.too_small))
-        notes.append(f"Skipping images that are too small for a patch: {len(pairs.too_small)}, such as {example}.")
-    if dataset.get("hold_out") and not pairs.held_out:
-        notes.append(f"{dataset['name']} has fewer than {MIN_SOURCES} images: training on all, with none held out.")
-    return notes

@@ -1,5 +1,5 @@
-"""Fast back ends for the arch file's operations. `chooser.py` says what a back end exports."""
+"""Fast back ends for the arch file's operations. `dispatch.py` says what a back end exports."""
 
-from mat_arch.kernels.chooser import Kernels
+from mat_arch.kernels.dispatch import Kernels
 
 __all__ = ["Kernels"]

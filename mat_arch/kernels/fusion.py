@@ -1,47 +1,93 @@
-"""Recognises the layers that a back end may fuse: those that nobody has edited, replaced or hooked."""
+"""Recognises the layers that a back end may fuse: those that compute what the published network does."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules import module as hooks
 
-Published = list[tuple[str, Callable[..., Any]]]
+from mat_arch.kernels.published import PUBLISHED_FORWARDS, dispatches_as_published
 
-TORCH_LAYERS = (nn.Conv2d, nn.LayerNorm, nn.GELU, nn.AdaptiveAvgPool2d, nn.Linear, nn.Sequential, nn.SiLU, nn.Sigmoid)
-# Torch's own methods, to notice when a program puts others in their place.
-TORCH_METHODS = [
-    method
-    for method in (nn.Conv2d._conv_forward, *(cls.forward for cls in TORCH_LAYERS))
-    if method.__globals__["__name__"].startswith("torch.nn.")
-]
+# The torch layers that kernels replace or feed, each with the function that its `forward` calls.
+TORCH_LAYERS: dict[type[nn.Module], tuple[Any, str]] = {
+    nn.Conv2d: (F, "conv2d"),
+    nn.LayerNorm: (F, "layer_norm"),
+    nn.Linear: (F, "linear"),
+    nn.GELU: (F, "gelu"),
+    nn.SiLU: (F, "silu"),
+    nn.LeakyReLU: (F, "leaky_relu"),
+    nn.Sigmoid: (torch, "sigmoid"),
+    nn.AdaptiveAvgPool2d: (F, "adaptive_avg_pool2d"),
+    nn.PixelShuffle: (F, "pixel_shuffle"),
+    nn.Sequential: (nn.Sequential, "__iter__"),
+}
+
+
+def _if_torchs_own(function: Any, name: str) -> Any:
+    """Return `function`, or None if a program has put another in the place of torch's function `name`."""
+    is_own = str(getattr(function, "__module__", "")).startswith("torch") and not hasattr(function, "__wrapped__")
+    return function if is_own and getattr(function, "__name__", None) == name else None
+
+
+_CONV_FORWARD = _if_torchs_own(nn.Conv2d._conv_forward, "_conv_forward")
+_FORWARDS = {cls: _if_torchs_own(cls.forward, "forward") for cls in TORCH_LAYERS}
+_FUNCTIONS = {cls: _if_torchs_own(getattr(owner, name), name) for cls, (owner, name) in TORCH_LAYERS.items()}
 LAB_LAYERS = ["Pointwise", "GELU", "Depthwise", "GELU", "ChannelAttention", "Pointwise"]
 GATE_LAYERS = ["Mean", "Pointwise", "SiLU", "Pointwise", "Sigmoid"]
 
 
-def kind(layer: Any, published: Published) -> str | None:
-    """What `layer` computes with all that is inside it, or None if the only way to know is to call it."""
-    if _is_intercepted(layer):
-        return None
-    cls = type(layer)
-    if cls in TORCH_LAYERS:
-        return _torch_kind(layer) if cls.forward in TORCH_METHODS else None
-    for name, forward in published:
-        if cls.forward is forward:
-            return name if _has_published_parts(name, layer, published) else None
-    return None
+def kind(layer: Any) -> str | None:
+    """Name what `layer` and its sub-layers compute, such as "LAB" or "Pointwise". None means that it must be called."""
+    name = _own_kind(layer)
+    return None if name in PUBLISHED_FORWARDS and not _has_published_parts(name, layer) else name
+
+
+def why_not_fused(layers: Any) -> str:
+    """Return the reason why `layers` cannot run on the fused kernels, for a message."""
+    for part in [part for layer in layers if isinstance(layer, nn.Module) for part in layer.modules()]:
+        name = type(part).__name__
+        if _is_intercepted(part):
+            return f"{name} has a hook, or its own way of being called"
+        if not isinstance(part, nn.ModuleList | nn.ParameterList) and _own_kind(part) is None:
+            known = type(part) in TORCH_LAYERS or _published_name(part)
+            return f"{name} does not compute what the published layer does" if known else f"no kernel computes {name}"
+    return "the layers are not arranged as in the published network"
 
 
 def position_biases(attn: Any) -> list[Tensor]:
+    """Return the position bias tables of an MA layer as a list."""
     return [table for table in attn.rpb]  # noqa: C416 (torch 2.7's compiler cannot trace list() here)
+
+
+def _own_kind(layer: Any) -> str | None:
+    """Name what `layer`'s own `forward` computes, without looking at its sub-layers."""
+    if not isinstance(layer, nn.Module) or _is_intercepted(layer):
+        return None
+    if type(layer) in TORCH_LAYERS:
+        return _torch_kind(layer)
+    if name := _published_name(layer):
+        items = len(getattr(layer, "widths", ())) if name == "MSConv" else 2
+        return name if dispatches_as_published(name, type(layer).forward, items) else None
+    return None
+
+
+def _published_name(layer: nn.Module) -> str | None:
+    """Return the name of the arch file's class that `layer` is or derives from. A fork has its own copy."""
+    for cls in type(layer).__mro__:
+        if cls.__name__ in PUBLISHED_FORWARDS:
+            return cls.__name__
+    return None
 
 
 def _torch_kind(layer: Any) -> str | None:
     cls = type(layer)
+    owner, function = TORCH_LAYERS[cls]
+    if cls.forward is not _FORWARDS[cls] or getattr(owner, function) is not _FUNCTIONS[cls]:
+        return None
     if cls is nn.Conv2d:
-        return (
-            _conv_kind(layer) if cls._conv_forward in TORCH_METHODS and "_conv_forward" not in layer.__dict__ else None
-        )
+        is_plain = cls._conv_forward is _CONV_FORWARD and "_conv_forward" not in layer.__dict__
+        return _conv_kind(layer) if is_plain else None
     if cls is nn.LayerNorm:
         return "LayerNorm" if len(layer.normalized_shape) == 1 and layer.bias is not None else None
     if cls is nn.GELU:
@@ -51,10 +97,14 @@ def _torch_kind(layer: Any) -> str | None:
     return cls.__name__
 
 
-def _has_published_parts(name: str, layer: Any, published: Published) -> bool:
-    def are(layers: Any, *kinds: str) -> bool:
-        return [kind(part, published) for part in layers] == list(kinds)
+def _has_published_parts(name: str | None, layer: Any) -> bool:
+    """Return whether the sub-layers of a published layer are of the kinds that its kernel expects."""
 
+    def are(layers: Any, *kinds: str) -> bool:
+        return [kind(part) for part in layers] == list(kinds)
+
+    if name in ("MAB", "RMAG"):  # These hand each of their parts to `chain`, which looks at it then.
+        return True
     if name == "MA":
         linear = are([layer.qkv, layer.proj], "Linear", "Linear") and layer.proj.bias is not None
         return linear and layer.qkv.out_features == 3 * layer.proj.in_features == 3 * layer.qkv.in_features
@@ -78,7 +128,7 @@ def _conv_kind(layer: nn.Conv2d) -> str | None:
 
 
 def _is_intercepted(layer: nn.Module) -> bool:
-    """The hooks that `Module.__call__` looks for, a `forward` set on the instance, or another `__call__`."""
+    """Return whether calling `layer` runs more than its class's `forward`, such as a hook."""
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks

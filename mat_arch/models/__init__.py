@@ -1,4 +1,4 @@
-"""MATModel, which BasicSR's model registry receives, and its parts."""
+"""Models that the package registers with BasicSR."""
 
-# Importing BasicSR registers MATModel, so it must not begin in the middle of a module that MATModel needs.
+# BasicSR loads first: importing it registers our classes, which would be a circular import from a module here.
 import basicsr  # noqa: F401

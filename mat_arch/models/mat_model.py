@@ -10,20 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from basicsr.models.sr_model import SRModel
+from basicsr.models.swinir_model import SwinIRModel
 from basicsr.utils import get_root_logger
 from torch import Tensor, nn
 
-from mat_arch.checkpoints import FORMAT_VERSION, read_weights, write_checkpoint
-from mat_arch.devices import autocast, cuda_math
 from mat_arch.errors import InputError
-from mat_arch.files import atomic_write
+from mat_arch.metrics.scores import Scores, means
 from mat_arch.models.distributed import AutocastDataParallel, distributed
-from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
-from mat_arch.models.optimizers import build_optimizers, restore_optimizer
-from mat_arch.models.schedules import build_scheduler, set_rates
-from mat_arch.models.scores import Scores, means
 from mat_arch.models.validation import score_dataset
-from mat_arch.models.weights import fitted_weights
+from mat_arch.optim.interpolating_start import resample_upsampler, start_by_interpolating
+from mat_arch.optim.optimizers import build_optimizers, restore_optimizer
+from mat_arch.optim.schedules import build_scheduler, set_learning_rates
+from mat_arch.utils.devices import autocast, cuda_math
+from mat_arch.utils.files import atomic_write
+from mat_arch.weights.checkpoints import FORMAT_VERSION, read_weights, write_checkpoint
+from mat_arch.weights.fitting import fitted_weights
 
 
 class MATModel(SRModel):
@@ -91,6 +92,15 @@ class MATModel(SRModel):
         self._forward = torch.compile(self.net_g) if self._train.get("compile") else self.net_g
         self._params = [param for param in self.net_g.parameters() if param.requires_grad]
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._precision == "fp16")
+        devices = 1 if self.opt["dist"] else max(self.opt["num_gpu"], 1)
+        self._per_pass = self.opt["datasets"]["train"]["batch_size_per_gpu"] * devices
+        self._weight = self.opt.get("batch_weight", 1.0)  # Our `train` command sets it, as its sampler fills the batch.
+        loaded = self._per_pass * self.opt["world_size"]
+        if "batch_weight" not in self.opt and self._train.get("effective_batch") not in (None, loaded):
+            raise InputError(
+                f"train.effective_batch is {self._train['effective_batch']}, but BasicSR's own loader gives {loaded} "
+                "samples. Remove it, or train with `python -m mat_arch.train`."
+            )
         self._iteration = self._saved_at = self._logged_at = 0
         self._loss_sums: dict[str, Tensor] = {}  # Since the last line of the log. They stay on the device until then.
 
@@ -105,7 +115,7 @@ class MATModel(SRModel):
 
     def update_learning_rate(self, current_iter: int, warmup_iter: int = -1) -> None:
         for scheduler in self.schedulers:
-            set_rates(scheduler, current_iter, warmup_iter)
+            set_learning_rates(scheduler, current_iter, warmup_iter)
 
     def get_current_learning_rate(self) -> list[float]:
         return [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -114,7 +124,6 @@ class MATModel(SRModel):
         self.lq = data["lq"].to(self.device, non_blocking=True, memory_format=self._layout)
         if "gt" in data:
             self.gt = data["gt"].to(self.device, non_blocking=True)
-        self._weight = data.get("weight", 1.0)
 
     def optimize_parameters(self, current_iter: int) -> None:
         with cuda_math(self._precision, tune=True):
@@ -136,9 +145,7 @@ class MATModel(SRModel):
         for param in self._params:
             param.grad = None
         self._losses: dict[str, Tensor] = {}
-        devices = 1 if self.opt["dist"] else max(self.opt["num_gpu"], 1)
-        at_once = self.opt["datasets"]["train"]["batch_size_per_gpu"] * devices
-        passes = list(zip(self.lq.split(at_once), self.gt.split(at_once), strict=True))
+        passes = list(zip(self.lq.split(self._per_pass), self.gt.split(self._per_pass), strict=True))
         for number, (lq, gt) in enumerate(passes, 1):
             with self.net_g.no_sync() if self.opt["dist"] and number < len(passes) else nullcontext():
                 losses = self._losses_of(lq, gt, self._weight * len(lq) / len(self.lq))
@@ -321,6 +328,10 @@ class MATModel(SRModel):
             self._scaler.load_state_dict(resume_state["scaler"])
         self.best_metric_results = resume_state.get("best", {})
         self._iteration = self._saved_at = self._logged_at = resume_state["iter"]
+
+
+class MATSwinIRModel(SwinIRModel, MATModel):
+    """MATModel, with SwinIRModel's padding of test images to whole windows."""
 
 
 @contextmanager

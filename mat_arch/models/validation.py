@@ -15,8 +15,8 @@ from basicsr.utils.dist_util import get_dist_info
 from tqdm import tqdm
 
 from mat_arch.errors import InputError
-from mat_arch.files import IMAGE_SUFFIXES
-from mat_arch.models.scores import Scores
+from mat_arch.images.finding import IMAGE_SUFFIXES
+from mat_arch.metrics.scores import Scores
 
 _SAMPLE_SIDE = 256  # Of the crop in TensorBoard: whole images would take gigabytes over a run.
 

@@ -1,1 +1,5 @@
-"""The whole job in a few minutes: prepare, train and test on the photographs that come with scikit-image."""
+"""The `quickstart` command: prepares, trains and tests on the photographs that come with scikit-image."""
+
+from mat_arch.quickstart.cli import main
+
+__all__ = ["main"]

@@ -8,10 +8,10 @@ from basicsr.metrics import calculate_psnr, calculate_ssim
 from basicsr.utils.matlab_functions import imresize
 from PIL import Image, ImageDraw
 
-from mat_arch.data.layout import benchmark_folders
 from mat_arch.data.stores import FolderStore
-from mat_arch.files import atomic_write
+from mat_arch.images.layout import benchmark_folders
 from mat_arch.quickstart.steps import DATA
+from mat_arch.utils.files import atomic_write
 
 SCALE = 2
 RESULTS = Path("results/quickstart")

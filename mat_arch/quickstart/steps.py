@@ -7,7 +7,7 @@ import sys
 from importlib.resources import files
 from pathlib import Path
 
-from mat_arch.plugin.shipped_options import OPTIONS
+from mat_arch.config.shipped import OPTIONS
 
 DATA = Path("datasets/quickstart")
 # Only files that are inside scikit-image's wheel. It would download the others.

@@ -8,7 +8,7 @@ manual_seed: 0
 datasets:
   test_1:
     name: Photos
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/quickstart/GTmod2
     dataroot_lq: datasets/quickstart/LRbicx2
     io_backend:

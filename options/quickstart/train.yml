@@ -9,7 +9,7 @@ manual_seed: 0
 datasets:
   train:
     name: Photos
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/quickstart/quickstart_train_HR_sub.lmdb
     dataroot_lq: datasets/quickstart/quickstart_train_LR_bicubic_X2_sub.lmdb
     io_backend:

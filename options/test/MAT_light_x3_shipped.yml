@@ -1,6 +1,6 @@
 # The package's own MAT-light x3 on the five benchmarks. Absent ones are skipped.
 name: MAT_light_x3_shipped
-model_type: SRModel
+model_type: MATModel
 scale: 3
 num_gpu: auto
 manual_seed: 0
@@ -8,7 +8,7 @@ manual_seed: 0
 datasets:
   test_1:
     name: Set5
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/Set5/GTmod3
     dataroot_lq: datasets/Set5/LRbicx3
     io_backend:
@@ -16,7 +16,7 @@ datasets:
 
   test_2:
     name: Set14
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/Set14/GTmod3
     dataroot_lq: datasets/Set14/LRbicx3
     io_backend:
@@ -24,7 +24,7 @@ datasets:
 
   test_3:
     name: BSD100
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/BSD100/GTmod3
     dataroot_lq: datasets/BSD100/LRbicx3
     io_backend:
@@ -32,7 +32,7 @@ datasets:
 
   test_4:
     name: Urban100
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/Urban100/GTmod3
     dataroot_lq: datasets/Urban100/LRbicx3
     io_backend:
@@ -40,7 +40,7 @@ datasets:
 
   test_5:
     name: Manga109
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/Manga109/GTmod3
     dataroot_lq: datasets/Manga109/LRbicx3
     io_backend:

@@ -1,7 +1,7 @@
 # MAT-light x3 in little time, from the x2 run. The network is the paper's, and the recipe is ours: see docs/model-card.md.
 # The schedule fits itself to total_iter, so raise that as far as your time allows.
 name: MAT_light_x3_fast
-model_type: SRModel
+model_type: MATModel
 scale: 3
 num_gpu: auto
 manual_seed: 0
@@ -9,7 +9,7 @@ manual_seed: 0
 datasets:
   train:
     name: DIV2K
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/DIV2K/DIV2K_train_HR_sub.lmdb
     dataroot_lq: datasets/DIV2K/DIV2K_train_LR_bicubic_X3_sub.lmdb
     io_backend:
@@ -23,7 +23,7 @@ datasets:
 
   val:
     name: Set5
-    type: PairedImageDataset
+    type: MATPairedDataset
     dataroot_gt: datasets/Set5/GTmod3
     dataroot_lq: datasets/Set5/LRbicx3
     io_backend:

@@ -23,7 +23,7 @@ def entry(gt, lq, phase="train", scale=2, **keys):
     """A `datasets` entry as BasicSR resolves it."""
     return {
         "name": "Pairs",
-        "type": "PairedImageDataset",
+        "type": "MATPairedDataset",
         "dataroot_gt": str(gt),
         "dataroot_lq": str(lq),
         "io_backend": {"type": "lmdb" if str(gt).endswith(".lmdb") else "disk"},

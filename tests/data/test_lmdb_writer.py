@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
-from mat_arch.data.lmdb_writer import LmdbWriter
 from mat_arch.data.stores import LmdbStore
+from mat_arch.prepare.lmdb_writer import LmdbWriter
 from tests.data.pictures import noise, save
 
 

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 from skimage import data
 
-from mat_arch.data import open_set
 from mat_arch.data.stores import open_store
-from mat_arch.prepare import main
+from mat_arch.prepare import main, open_set
 from mat_arch.weights import IMAGE_LIST
 from tests.data.pictures import load, save
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from mat_arch.config.options import check_dataset
 from mat_arch.data.preflight import check_datasets
 from mat_arch.errors import InputError
 from mat_arch.prepare import main
@@ -27,6 +28,7 @@ def lmdbs(folders, tmp_path):
 
 def check(*roots, **keys):
     dataset = entry(*roots, **keys)
+    check_dataset(dataset["phase"], dataset | {"batch_size_per_gpu": 1}, dataset["scale"])
     return check_datasets({"datasets": {dataset["phase"]: dataset}})
 
 
@@ -116,7 +118,7 @@ def test_a_header_that_misleads_is_no_reason_to_refuse(folders):
 
 
 def test_a_sound_training_set_is_not_decoded(folders, lmdbs, monkeypatch):
-    monkeypatch.delattr("cv2.imdecode")
+    monkeypatch.delattr("mat_arch.images.reading.decode")
     assert check(*folders) == check(*lmdbs) == []
 
 

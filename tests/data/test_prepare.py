@@ -9,10 +9,9 @@ import lmdb
 import numpy as np
 import pytest
 
-from mat_arch.data import training_set
-from mat_arch.data.lmdb_writer import LmdbWriter
-from mat_arch.data.resize import downscale
-from mat_arch.prepare import main
+from mat_arch.images.resize import downscale
+from mat_arch.prepare import main, training_set
+from mat_arch.prepare.lmdb_writer import LmdbWriter
 from tests.data.pictures import load, noise, save
 from tests.tiny import ROOT, SHARED
 

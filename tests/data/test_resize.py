@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from mat_arch.data.resize import downscale
+from mat_arch.images.resize import downscale
 from mat_arch.prepare import main
 from tests.data.pictures import load, noise
 from tests.tiny import SHARED

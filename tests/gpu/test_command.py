@@ -15,7 +15,7 @@ from PIL import Image
 from benchmarks.gpu import setting, timings
 from benchmarks.gpu.jobs import run_jobs
 from mat_arch import MAT
-from mat_arch.checkpoints import write_checkpoint
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import ROOT
 
 ABSENT = ["basicsr", "cv2", "numba", "spandrel_extra_arches", "wrapt"]

@@ -5,7 +5,7 @@ import torch
 
 from mat_arch import MAT
 from mat_arch.errors import InputError
-from mat_arch.kernels import chooser
+from mat_arch.kernels import dispatch
 from mat_arch.kernels import triton as backend
 from mat_arch.kernels.triton import attention_ops, linear
 from mat_arch.kernels.triton.self_check import noise, randomise
@@ -35,8 +35,8 @@ def test_when_a_kernel_does_not_build_auto_warns_once_and_the_name_raises(device
         raise RuntimeError("no C compiler")
 
     monkeypatch.setattr(linear, "launch", broken)
-    monkeypatch.setattr(chooser, "_refusals", {})
-    monkeypatch.setitem(chooser.AUTO, device.type, "triton")
+    monkeypatch.setattr(dispatch, "_refusals", {})
+    monkeypatch.setitem(dispatch.AUTO, device.type, "triton")
     auto, plain, named = (randomise(MAT(**TINY, backend=name).body).to(device) for name in ("auto", "torch", "triton"))
     x = noise((1, 20, 10, 11)).to(device)
     with pytest.warns(UserWarning, match="no C compiler") as warnings:
@@ -49,8 +49,8 @@ def test_when_a_kernel_does_not_build_auto_warns_once_and_the_name_raises(device
 @pytest.fixture
 def auto_and_plain(device, monkeypatch):
     """Makes a MAB for `auto` and one for `torch`, as if the device had passed its check and nothing else were known."""
-    monkeypatch.setattr(chooser, "_refusals", {("triton", device): None})
-    monkeypatch.setitem(chooser.AUTO, device.type, "triton")
+    monkeypatch.setattr(dispatch, "_refusals", {("triton", device): None})
+    monkeypatch.setitem(dispatch.AUTO, device.type, "triton")
     return lambda **keys: [
         randomise(MAT(**TINY | keys, backend=name).body[0].mabs[0]).to(device) for name in ("auto", "torch")
     ]
@@ -90,7 +90,7 @@ def test_the_first_use_may_be_inside_a_compiled_graph(device, auto_and_plain):
     x = noise((1, 5, 6, 8)).to(device)
     compiled = torch.compile(auto, backend="eager", fullgraph=True, dynamic=True)
     torch.testing.assert_close(compiled(x), plain(x), rtol=1e-3, atol=1e-3)
-    assert chooser._refusals["triton", device, torch.float32, 4, True] is None
+    assert dispatch._refusals["triton", device, torch.float32, 4, True] is None
 
 
 def test_a_first_use_during_a_capture_is_refused_and_not_held_against_the_device(monkeypatch):

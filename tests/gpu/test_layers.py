@@ -1,4 +1,4 @@
-"""The fused layers, reached through the chooser, against the arch file's plain ones."""
+"""The fused layers, reached through the dispatch, against the arch file's plain ones."""
 
 import pytest
 import torch

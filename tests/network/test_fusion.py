@@ -1,33 +1,26 @@
 """Fusion never hides a layer that was edited, replaced or hooked."""
 
 import importlib.util
+import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn import functional as F
 
 from mat_arch.archs import mat_arch as arch
 from mat_arch.errors import InputError
-from mat_arch.kernels import edits
+from mat_arch.kernels import dispatch
 from tests.network.compare import assert_agree, error, image, lively, results
 
+pytestmark = pytest.mark.filterwarnings("ignore:MAT (runs|uses)")
 X = image(1, 3, 64, 65)
 
 
-def test_the_recorded_digests_are_those_of_the_arch_file():
-    recorded = edits.OPERATIONS | {f"{name}.forward": value for name, value in edits.FORWARDS.items()}
-    actual = {name: edits.digest(edits.find(vars(arch), name)) for name in recorded}
-    assert {name: f"0x{value:08X}" for name, value in actual.items() if value != recorded[name]} == {}
-
-
-def test_the_attention_of_a_copy_from_the_first_release_is_still_recognised():
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.ops.attention(self.qkv(x), list(self.rpb), self.sizes, self.dilations, self.heads, self.scale)
-        return self.proj(x)
-
-    assert edits.published_forwards({"MA": SimpleNamespace(forward=forward)}) == [("MA", forward)]
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
 
 
 def operators(net):
@@ -150,6 +143,7 @@ def edited_copy(folder, old, new):
     spec = importlib.util.spec_from_file_location("mat_arch.copy", folder / "copy.py")  # a name that registers nothing
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    (folder / "copy.py").write_text(source, encoding="utf-8")  # Only the running code may count.
     return module.MAT
 
 
@@ -162,6 +156,23 @@ def edited_copy(folder, old, new):
         ("return self.proj(x)", "return self.proj(x) / 2"),
         ("return x + torch.cat(", "return torch.cat("),
         ("self.norm2, self.ffn, residual=x", "self.norm2, self.ffn, residual=x / 2"),
+        ("F.gelu(gate) * value", "F.gelu(gate) * (value if x.shape[1] < 60 else -value)"),
+        ("F.gelu(gate) * value", "F.gelu(gate) * (-value if self.training else value)"),
+        ("F.gelu(gate) * value", "F.gelu(gate) * (value if hasattr(self, 'mine') else -value)"),
+        ("return x + self.net(x)", "y = self.net(x)\n        y.mul_(2)\n        return x + y"),
+        # The rest need tensors on which `view` works.
+        ("return x + self.net(x)", "return x + self.net(x) + x.view(len(x), 20, -1).mean(2)[..., None, None]"),
+        ("return self.proj(x)", "return -self.proj(x.view(-1, 20)).view(x.shape)"),
+        (
+            "x = self.ops.chain(x, self.norm1,",
+            "x = -x.view(-1).view(x.shape)\n        x = self.ops.chain(x, self.norm1,",
+        ),
+        (
+            "return self.ops.chain(x, self.norm2,",
+            "x = -x.view(-1).view(x.shape)\n        return self.ops.chain(x, self.norm2,",
+        ),
+        ("y = self.ops.chain(y, mab)", "y = -self.ops.chain(y, mab).view(-1).view(y.shape)"),
+        ("y = self.ops.chain(y, mab)", "y = mab(y) + x.view(len(x), 20, -1).mean()"),
     ],
 )
 def test_an_edit_to_a_layer_in_the_file_takes_effect(old, new, tmp_path):
@@ -179,3 +190,75 @@ def test_an_edit_to_the_window_rule_takes_effect_with_a_warning(tmp_path):
 def test_a_comment_or_docstring_costs_no_speed(tmp_path):
     cls = edited_copy(tmp_path, "return x + self.net(x)", '"""Mine."""\n        return (x +\n self.net(x))  # mine')
     assert operators(lively("auto", cls))["mat_arch_numba::local_block"] == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "def forward(self, x: Tensor) -> Tensor:\n        return x + self.net(x)",
+            "def forward(self, y):\n        return self.net(y) + y",
+        ),
+        ("[table for table in self.rpb]", "list(self.rpb)"),
+        ("def window_starts(length: int, size: int,", "def window_starts(length, size,"),
+        ("TILE = 4", "TILE = 8"),
+    ],
+)
+def test_another_spelling_of_the_same_stays_fused_and_silent(old, new, tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        counts = operators(lively("auto", edited_copy(tmp_path, old, new)))
+    assert [counts[f"mat_arch_numba::{name}_block"] for name in ("local", "attention", "star")] == [1, 2, 2]
+    assert not [each for each in said if "MAT" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "function"),
+    [
+        (F, "gelu", lambda x, **_: x.relu()),
+        (F, "silu", lambda x, **_: 5 * x),
+        (F, "layer_norm", lambda x, *_: x),
+        (F, "scaled_dot_product_attention", lambda q, *_: q),
+        (torch, "sigmoid", torch.tanh),
+    ],
+)
+def test_a_function_rebound_after_the_first_call_takes_effect_until_it_is_restored(owner, name, function, monkeypatch):
+    fast, plain = lively("auto"), lively("torch")
+    fused, before = operators(fast), fast(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, function)
+        assert error(plain(X), before) > 1e-4
+        assert_agree(results(fast, X), results(plain, X))
+    assert operators(fast)["mat_arch_numba::local_block"] == fused["mat_arch_numba::local_block"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("F.gelu(gate) * value", "F.gelu((gate + gate.detach()) / 2) * value"), ("gather(k, ", "gather(k.detach(), ")],
+)
+def test_an_edit_that_changes_only_the_gradients_takes_effect(old, new, tmp_path):
+    cls = edited_copy(tmp_path, old, new)
+    expected = results(lively("torch", cls), X)
+    assert error(expected["input"], results(lively("torch"), X)["input"]) > 1e-3
+    assert_agree(results(lively("auto", cls), X), expected)
+
+
+def test_code_that_collects_features_gets_them(tmp_path):
+    cls = edited_copy(tmp_path, "return x + self.net(x)", "MAT.seen.append(x)\n        return x + self.net(x)")
+    cls.seen, net = [], lively("auto", cls)
+    net(X)
+    cls.seen.clear()
+    net(X)
+    assert [feature.shape for feature in cls.seen] == [(1, 20, 64, 65)]
+
+
+def test_it_says_once_which_layers_left_the_fast_path_and_why(tmp_path):
+    net = lively("auto", edited_copy(tmp_path, "F.gelu(gate)", "F.relu(gate)"))
+    net.body[0].lab.net[2].register_forward_hook(lambda *_: None)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        net(X)
+        net(X)
+    assert [str(each.message) for each in said] == [
+        "MAT runs LAB without its fused kernels: Conv2d has a hook, or its own way of being called",
+        "MAT runs LayerNorm + MSConvStar without its fused kernels: MSConvStar does not compute what the published "
+        "layer does",
+    ]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mat_arch
-from mat_arch.plugin.option_files import read_options
+from mat_arch.config.reading import read_options
 from tests.tiny import ROOT
 from tests.training.harness import run, write_pairs
 

@@ -8,11 +8,11 @@ import torch
 import yaml
 from torch import nn
 
-from mat_arch.analysis.counting import count_multi_adds, count_parameters
-from mat_arch.analysis.subjects import Subject, untrained
-from mat_arch.analysis.timing import resident_peak
 from mat_arch.analyze import main
-from mat_arch.plugin.option_files import read_options
+from mat_arch.analyze.counting import count_multi_adds, count_parameters
+from mat_arch.analyze.models import AnalyzedModel, untrained
+from mat_arch.analyze.timing import resident_peak
+from mat_arch.config.reading import read_options
 from tests.tiny import ROOT, TINY
 
 # The paper prints these in thousands, and Table 6 only says that they are equal.
@@ -70,7 +70,7 @@ def test_fused_attention_is_counted_in_any_network(reads_values):
             return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0].mT.view_as(x)
 
     products = 20 * 3 * 8 + 2 * 20**2 * 8
-    assert count_multi_adds(Subject("net", Net(3, 8, 1), 1), 4, 5) == (products, products + 20**2)
+    assert count_multi_adds(AnalyzedModel("net", Net(3, 8, 1), 1), 4, 5) == (products, products + 20**2)
 
 
 def test_memory_that_is_freed_again_counts_in_the_peak():

@@ -13,13 +13,13 @@ from skimage import color, data, metrics
 from torch import nn
 
 import mat_arch
-from mat_arch.analysis.erf import receptive_field, side_holding
-from mat_arch.analysis.lam import attribute, diffusion_index
-from mat_arch.analysis.subjects import Subject
 from mat_arch.analyze import main
-from mat_arch.checkpoints import write_checkpoint
-from mat_arch.data.resize import downscale
-from mat_arch.models.interpolating import start_by_interpolating
+from mat_arch.analyze.erf import receptive_field, side_holding
+from mat_arch.analyze.lam import attribute, diffusion_index
+from mat_arch.analyze.models import AnalyzedModel
+from mat_arch.images.resize import downscale
+from mat_arch.optim.interpolating_start import start_by_interpolating
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import TINY
 
 PHOTO = data.astronaut()[40:200, 150:330]
@@ -38,7 +38,7 @@ def sums(depth):
     net = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1, bias=False) for _ in range(depth)))
     for weight in net.parameters():
         nn.init.constant_(weight, 1 / 27)
-    return Subject("sums", net, 1)
+    return AnalyzedModel("sums", net, 1)
 
 
 def test_attributions_sum_to_the_change_in_the_detector():
@@ -49,7 +49,7 @@ def test_attributions_sum_to_the_change_in_the_detector():
         return np.hypot(np.diff(y, axis=1)[:, 40:56, 50:66], np.diff(y, axis=2)[:, 40:56, 50:66]).sum()
 
     change = edges(low) - edges(gaussian_filter(low.astype(float), 1.2, mode="mirror", radius=4, axes=(0, 1)))
-    coarse, found = (attribute(Subject("mat", net, 2), low, 50, 40, steps) for steps in (25, 50))
+    coarse, found = (attribute(AnalyzedModel("mat", net, 2), low, 50, 40, steps) for steps in (25, 50))
     assert change > 1
     assert found.change == pytest.approx(change, rel=1e-4)
     # A Riemann sum's error halves with its step, so this is the sum along a continuous path.
@@ -118,7 +118,7 @@ def analyze(tmp_path, monkeypatch):
 def test_lam_looks_at_the_patch_that_was_asked_for(analyze):
     rows = analyze("lam photo.png --patch 163 3 --size 21 --models x2.pth swinir.yml")
     assert [row["model"] for row in rows] == ["x2", "swinir"]
-    corner = attribute(Subject("mat", tiny_mat(), 2), downscale(PHOTO, 2)[:21, -21:], 163 - (180 - 42), 3)
+    corner = attribute(AnalyzedModel("mat", tiny_mat(), 2), downscale(PHOTO, 2)[:21, -21:], 163 - (180 - 42), 3)
     assert float(rows[0]["diffusion_index"]) == pytest.approx(diffusion_index(np.abs(corner.pixels)), abs=1e-3)
 
 

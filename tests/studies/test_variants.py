@@ -6,12 +6,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import mat_arch
-from mat_arch.archs.mat_arch import MSConvStar
-from mat_arch.checkpoints import write_checkpoint
+from mat_arch.archs.mat_arch import MA, MSConvStar
 from mat_arch.errors import InputError
-from mat_arch.models.weights import fitted_weights
 from mat_arch.studies import layers
 from mat_arch.studies.variant import MATVariant
+from mat_arch.weights.checkpoints import write_checkpoint
+from mat_arch.weights.fitting import fitted_weights
 from tests.tiny import TINY
 
 CONFIG = {"num_feat": 8, "num_head": 2, "qk_scale": None, "qkv_bias": True, "rel_pos_bias": True, "mlp_ratio": 2}
@@ -118,3 +118,18 @@ def test_a_variant_with_mats_shapes_is_never_taken_for_mat(tmp_path, monkeypatch
 def test_bad_keys_are_named(key, value):
     with pytest.raises(ValueError, match=f"^{key} is"):
         MATVariant(**TINY, **{key: value})
+
+
+@torch.no_grad()
+def test_an_attention_derived_from_ma_is_built_from_the_config(monkeypatch):
+    monkeypatch.setitem(layers.VARIANTS, "attention", {})
+
+    @layers.variant("attention")
+    class Mine(MA):
+        def __init__(self, config, dilations, ops):
+            super().__init__(config, dilations, ops)
+
+    keys, x = TINY | {"qk_scale": 0.5, "qkv_bias": False}, torch.rand(1, 3, 8, 8)
+    net, plain = MATVariant(**keys, attention=["Mine", "Mine"]), mat_arch.MAT(**keys)
+    assert net.load_state_dict(plain.state_dict(), strict=False).unexpected_keys == []
+    torch.testing.assert_close(net(x), plain(x))

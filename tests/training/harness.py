@@ -20,7 +20,7 @@ from PIL import Image
 from tests.tiny import TINY
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["mat_arch.plugin.pipelines", "torch.utils.tensorboard", "numba", "pytest"])
+CONTEXT.set_forkserver_preload(["mat_arch.runner.pipelines", "torch.utils.tensorboard", "numba", "pytest"])
 PATIENCE = 900
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from mat_arch.data.sampler import BatchPlan
 from mat_arch.errors import InputError
-from mat_arch.plugin.batches import Plan
 from tests.training.harness import after_iteration, assert_same_weights, run
 
 
@@ -54,8 +54,8 @@ def test_the_seed_alone_decides_the_weights(tmp_path, train_file, whole):
 def test_devices_share_each_iteration_without_gaps(gpus, processes, effective, batch):
     opt = {"manual_seed": 0, "num_gpu": gpus, "world_size": processes, "datasets": {"train": {"batch_size_per_gpu": 8}}}
     opt["train"] = {"effective_batch": effective} if effective else {}
-    plans = [Plan.of(opt | {"rank": rank}) for rank in range(processes)]
+    plans = [BatchPlan.from_options(opt | {"rank": rank}) for rank in range(processes)]
     seen = Counter(position for plan in plans for iteration in (1, 2, 3) for position in plan.positions(iteration))
     assert seen == Counter(range(3 * batch))
     with pytest.raises(InputError, match="effective_batch"):
-        Plan.of(opt | {"rank": 0, "world_size": 3, "train": {"effective_batch": 2}})
+        BatchPlan.from_options(opt | {"rank": 0, "world_size": 3, "train": {"effective_batch": 2}})

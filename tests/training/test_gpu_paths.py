@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DataParallel
 
+from mat_arch.data.sampler import BatchPlan, build_train_loader
 from mat_arch.errors import InputError
 from mat_arch.models.distributed import AutocastDataParallel
-from mat_arch.plugin.batches import Plan, batches
-from mat_arch.plugin.launch import launched
+from mat_arch.runner.launch import launched
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 TORCHRUN |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -82,4 +82,4 @@ def test_workers_are_not_forked_from_a_process_that_uses_nccl(monkeypatch):
     monkeypatch.setattr("multiprocessing.process.BaseProcess.start", refuse_to_start)
     opt = {"dist": True, "num_gpu": 1, "datasets": {"train": {"num_worker_per_gpu": 1, "pin_memory": False}}}
     with pytest.raises(InterruptedError, match="spawn"):
-        next(batches([], Plan(0, 1, 1, 0, 1), range(1, 2), opt))
+        iter(build_train_loader([], BatchPlan(0, 1, 1, 0, 1), range(1, 2), opt))

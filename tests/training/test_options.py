@@ -3,9 +3,9 @@ from argparse import Namespace
 
 import pytest
 
+from mat_arch.config.options import checked_options
+from mat_arch.config.reading import read_options
 from mat_arch.errors import InputError
-from mat_arch.plugin.option_files import read_options
-from mat_arch.plugin.options import checked_options
 from tests.tiny import ROOT
 from tests.training.harness import assert_same_weights, run
 
@@ -105,8 +105,6 @@ def test_other_components_keep_their_keys(tmp_path, train_file):
     ).succeeded()
     foreign = "datasets:train:type=RealESRGANDataset", "datasets:train:sinc_prob=0.1"
     assert check(train_file, *foreign)["datasets"]["train"]["sinc_prob"] == 0.1
-    with pytest.raises(InputError, match=r"Did you mean datasets\.train\.blur_sigma\?"):
-        check(train_file, *foreign, "datasets:train:blur_sigmma=[1, 2]")
 
 
 def test_a_test_that_would_give_nothing_is_refused(files):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.training.harness import assert_same_weights, run, run_ranks
+from tests.training.harness import assert_same_weights, run, run_ranks, signal_group
 
 SWINIR = (
     "model_type=SwinIRModel",
@@ -69,3 +69,20 @@ def test_a_gan_that_diverges_is_stopped(tmp_path, train_file):
 def test_a_network_of_another_scale_is_named(tmp_path, train_file):
     network = "network_g={type: MSRResNet, num_feat: 4, num_block: 1}"  # Its `upscale` is 4 unless it is given.
     run(tmp_path, train_file, network).refused("network_g", "[3, 64, 64]", "[3, 32, 32]")
+
+
+def test_the_log_says_which_types_run_as_ours(whole):
+    assert "Running SRModel as MATModel." in whole.output
+    assert "Running PairedImageDataset as MATPairedDataset." in whole.output
+
+
+def test_a_signal_saves_another_model_too(tmp_path, train_file):
+    stopped = run(tmp_path, train_file, *GAN, "logger:save_checkpoint_freq=100", before=stop_the_gan_at_3)
+    assert (stopped.code, stopped.states()) == (143, [3]), stopped.output
+
+
+def stop_the_gan_at_3():
+    from basicsr.models.srgan_model import SRGANModel
+
+    step = SRGANModel.optimize_parameters
+    SRGANModel.optimize_parameters = lambda model, i: (step(model, i), i == 3 and signal_group(15, 0))

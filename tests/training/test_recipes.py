@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional as F
 
 from mat_arch import MAT
-from mat_arch.models.interpolating import start_by_interpolating
-from mat_arch.models.muon import Muon
-from mat_arch.models.optimizers import OPTIMIZERS, build_optimizers
-from mat_arch.models.schedules import build_scheduler, set_rates
+from mat_arch.optim.interpolating_start import start_by_interpolating
+from mat_arch.optim.muon import Muon
+from mat_arch.optim.optimizers import OPTIMIZERS, build_optimizers
+from mat_arch.optim.schedules import build_scheduler, set_learning_rates
 from tests.tiny import TINY
 from tests.training.harness import after_iteration, assert_same_weights, run
 
@@ -69,7 +69,7 @@ def test_linear_decay_starts_after_the_warm_up_and_can_be_entered_anywhere():
     train = {"scheduler": {"type": "LinearDecayLR"}, "total_iter": 7, "warmup_iter": 4}
     for iteration, rate in enumerate([0.25, 0.5, 0.75, 1, 0.75, 0.5, 0.25], 1):
         optimizer = torch.optim.SGD([torch.ones(1)], lr=1)
-        set_rates(build_scheduler(optimizer, train), iteration, 4)
+        set_learning_rates(build_scheduler(optimizer, train), iteration, 4)
         assert optimizer.param_groups[0]["lr"] == rate
 
 
@@ -77,7 +77,7 @@ def test_linear_decay_can_be_kept_to_the_last_iterations():
     train = {"scheduler": {"type": "LinearDecayLR", "decay_iter": 4}, "total_iter": 8, "warmup_iter": 2}
     for iteration, rate in enumerate([0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25], 1):
         optimizer = torch.optim.SGD([torch.ones(1)], lr=1)
-        set_rates(build_scheduler(optimizer, train), iteration, 2)
+        set_learning_rates(build_scheduler(optimizer, train), iteration, 2)
         assert optimizer.param_groups[0]["lr"] == rate
 
 

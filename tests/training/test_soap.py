@@ -8,9 +8,9 @@ import torch
 from skimage.metrics import mean_squared_error
 
 from mat_arch import MAT
-from mat_arch.models.losses import PatchRMSELoss
-from mat_arch.models.optimizers import build_optimizers
-from mat_arch.models.soap import SOAP
+from mat_arch.losses.patch_rmse import PatchRMSELoss
+from mat_arch.optim.optimizers import build_optimizers
+from mat_arch.optim.soap import SOAP
 from tests.tiny import TINY
 from tests.training.harness import after_iteration, run
 

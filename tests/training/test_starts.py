@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from mat_arch import MAT
-from mat_arch.models.interpolating import resample_upsampler, start_by_interpolating
-from mat_arch.plugin.option_files import read_options
+from mat_arch.config.reading import read_options
+from mat_arch.optim.interpolating_start import resample_upsampler, start_by_interpolating
 from tests.tiny import ROOT, TINY
 from tests.training.harness import assert_same_weights, run, run_ranks, write_options
 

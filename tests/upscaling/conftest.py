@@ -1,7 +1,7 @@
 import pytest
 
-from mat_arch.checkpoints import write_checkpoint
 from mat_arch.upscale import main
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.upscaling.tools import filter_net
 
 

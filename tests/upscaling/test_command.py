@@ -10,8 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from mat_arch.checkpoints import write_checkpoint
-from mat_arch.upscaling import enlarger, memory, reading, writing
+from mat_arch.images import reading, writing
+from mat_arch.upscale import memory, upscaler
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.upscaling.tools import doubled, noise, random_net
 
 
@@ -183,7 +184,7 @@ def test_reading_and_writing_overlap_the_network(upscale, monkeypatch):
 
     make("in/1.png", "in/2.png", "in/3.png")
     meet(writing, "write_picture", lambda picture, path: path.stem == "1")
-    meet(enlarger.Enlarger, "__call__", lambda self, pixels: pixels.shape[1] == 2)
+    meet(upscaler.Upscaler, "__call__", lambda self, pixels: pixels.shape[1] == 2)
     meet(reading, "decode", lambda image: image.width == 3)
     assert "3 upscaled" in upscale("in", "-o", "out")
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from mat_arch import MAT, load, upscale_image
-from mat_arch.upscaling import memory, tiling
-from mat_arch.upscaling.enlarger import Enlarger
+from mat_arch.upscale import memory, tiling
+from mat_arch.upscale.upscaler import Upscaler
 from tests.tiny import SHARED
 from tests.upscaling.tools import TRAINED, doubled, filter_net, needs_shared, noise, random_net
 
@@ -74,12 +74,12 @@ def test_trained_weights_show_no_seam():
 def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
     net, pixels, said = filter_net(), noise(200, 300), []
     seen = sizes_seen(net)
-    Enlarger(net, report=said.append)(pixels)
+    Upscaler(net, report=said.append)(pixels)
     assert seen == [(200, 300)] and not said
 
     seen.clear()
     monkeypatch.setattr(memory, "free_memory", lambda device: 30_000 * memory.bytes_per_pixel(net, CPU))
-    np.testing.assert_array_equal(Enlarger(net, report=said.append)(pixels), doubled(pixels))
+    np.testing.assert_array_equal(Upscaler(net, report=said.append)(pixels), doubled(pixels))
     assert max(map(np.prod, seen)) < 30_000 and "blended tiles" in said[0]
 
 
@@ -129,9 +129,9 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, root, limi
 
 UNDER_A_LIMIT = """
 import resource, psutil
-from mat_arch.upscaling.enlarger import Enlarger
+from mat_arch.upscale.upscaler import Upscaler
 from tests.upscaling.tools import doubled, filter_net, noise
-enlarge, pixels = Enlarger(filter_net(), report=print), noise(1000, 1000)
+enlarge, pixels = Upscaler(filter_net(), report=print), noise(1000, 1000)
 enlarge(pixels[:100, :100])
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 250_000_000, -1))
 assert (enlarge(pixels) == doubled(pixels)).all()

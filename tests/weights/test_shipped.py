@@ -12,12 +12,12 @@ from PIL import Image
 from skimage import color, data, metrics
 
 import mat_arch
-from mat_arch.checkpoints import write_checkpoint
+from mat_arch.config.options import checked_options
+from mat_arch.config.reading import read_options
 from mat_arch.errors import InputError
-from mat_arch.plugin.option_files import read_options
-from mat_arch.plugin.options import checked_options
 from mat_arch.upscale import main
 from mat_arch.weights import FILES
+from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import ROOT, TINY
 from tests.training.harness import run, write_pairs
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton import knobs  # before Triton 3.4 an ImportError, which the chooser reports
+from triton import knobs  # before Triton 3.4 an ImportError, which the dispatch reports
 
 INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 FP16_MAX = tl.constexpr(65504.0)

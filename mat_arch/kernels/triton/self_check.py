@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mat_arch.archs.mat_arch import MA, MAB, Operations
+from mat_arch.archs.mat_arch import MA, MAB, MSConvStar, Operations
 from mat_arch.kernels.triton import attention_ops
 from mat_arch.kernels.triton.layers import attention_block, star_block
 from mat_arch.kernels.triton.runtime import on
@@ -18,20 +17,11 @@ TOLERANCE = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 # MAT-light's head size, a dense and a dilated range, and whole and partial tiles.
 PIXELS, DILATIONS, HEAD_DIM = (1, 7, 11), [1, 2], 10
-CONFIG: dict[str, Any] = {
-    "num_feat": 2 * HEAD_DIM,
-    "num_head": 2,
-    "kernel_sizes": [5, 3],
-    "mlp_ratio": 2,
-    "dw_sizes": [1, 3],
-    "qk_scale": None,
-    "qkv_bias": True,
-    "rel_pos_bias": True,
-}
+HEADS, WINDOW_SIZES, DEPTHWISE_SIZES = 2, [5, 3], [1, 3]
 
 
 class FusedMAB(MAB):
-    """A MAB on the kernels, without asking the chooser, which is waiting for this check."""
+    """A MAB on the kernels, without asking the dispatcher, which is waiting for this check."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = attention_block(x.permute(0, 3, 1, 2), self.norm1, self.attn)
@@ -39,26 +29,37 @@ class FusedMAB(MAB):
 
 
 def check_block(device: torch.device, dtype: torch.dtype) -> str | None:
-    """What any of the kernels gets wrong on `device` in `dtype`, or None."""
-    return _failure(partial(MAB, ops=Operations()), partial(FusedMAB, ops=Operations()), CONFIG, device, dtype)
+    """Return what any of the kernels gets wrong on `device` in `dtype`, or None if all are right."""
+
+    def build(fused: bool) -> nn.Module:
+        channels, ops = HEADS * HEAD_DIM, Operations()
+        attn, ffn = MA(channels, DILATIONS, ops, HEADS, WINDOW_SIZES), MSConvStar(channels, 2, DEPTHWISE_SIZES)
+        return (FusedMAB if fused else MAB)(channels, attn, ffn, ops)
+
+    return _find_failure(build, HEADS * HEAD_DIM, device, dtype)
 
 
 def check_heads(device: torch.device, dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
-    """The same for attention alone, whose kernels differ from one head size to another."""
-    config = CONFIG | {"num_feat": 2 * head_dim, "rel_pos_bias": biased}
-    reason = _failure(partial(MA, ops=Operations()), partial(MA, ops=attention_ops), config, device, dtype)  # type: ignore[arg-type]
+    """Return what the attention kernels get wrong for this head size, or None. Each head size has its own kernels."""
+
+    def build(fused: bool) -> nn.Module:
+        ops: Any = attention_ops if fused else Operations()
+        return MA(HEADS * head_dim, DILATIONS, ops, HEADS, WINDOW_SIZES, position_bias=biased)
+
+    reason = _find_failure(build, HEADS * head_dim, device, dtype)
     return reason and f"with heads of {head_dim} channels, {reason}"
 
 
-def _failure(
-    plain: Callable[..., nn.Module], fast: Callable[..., nn.Module], config: dict[str, Any],
-    device: torch.device, dtype: torch.dtype,
-) -> str | None:  # fmt: skip
+def _find_failure(
+    build: Callable[[bool], nn.Module], channels: int, device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """Compare the fused layer `build(True)` with the plain one `build(False)`, and describe any difference."""
+
     def compare() -> dict[str, float]:
         with torch.device("meta"):  # draws nothing from the user's random numbers
-            modules = plain(config, DILATIONS), fast(config, DILATIONS)
+            modules = build(False), build(True)
         with on(device):  # a new thread starts on GPU 0, which may be another process's
-            return relative_errors(*modules, (*PIXELS, config["num_feat"]), device, dtype)
+            return relative_errors(*modules, (*PIXELS, channels), device, dtype)
 
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the check would fail, and be remembered
         raise RuntimeError(f"MAT checks its kernels at first use: call it once in {dtype} before you capture a graph")

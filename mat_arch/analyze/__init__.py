@@ -1,0 +1,5 @@
+"""The `analyze` command: the paper's tables and figures, for MAT and any other registered network."""
+
+from mat_arch.analyze.cli import main
+
+__all__ = ["main"]

@@ -1,0 +1,90 @@
+"""The paper's analyses, for MAT and any other registered network. Each writes a picture, and its numbers as CSV."""
+
+import argparse
+import re
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mat_arch.errors import exit_on_input_error
+from mat_arch.utils.parsers import job_parsers
+from mat_arch.utils.tables import as_text
+
+if TYPE_CHECKING:
+    from mat_arch.analyze.report import Report
+
+_JOBS = {
+    "complexity": (
+        "parameters, Multi-Adds, latency and peak memory",
+        "-opt options/test/MAT_light_x4.yml options/peers/SwinIR_light_x4.yml --sizes 512 1280x720",
+    ),
+    "lam": ("local attribution maps and diffusion indices", "photo.png --patch 200 120 --models a.pth b.yml"),
+    "erf": ("effective receptive fields, side lengths and area ratios", "datasets/Urban100/GTmod4 --models a.pth"),
+    "compare": ("a region from HR, bicubic and each model", "photo.png --region 200 120 96 64 --models a.pth b.yml"),
+}
+
+
+def _whole(least: int, text: str) -> int:
+    if not (text.isdecimal() and int(text) >= least):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:[xX×](\d+))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write 1280x720, or 512 for a square")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser, (complexity, lam, erf, compare) = job_parsers("analyze", __doc__, _JOBS)
+    add = complexity.add_argument
+    add("-opt", "--opt", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="option files")
+    add("--sizes", type=_size, nargs="+", default=[(1280, 720)], metavar="WxH", help="of the output; default: 1280x720")
+    add("--runs", type=partial(_whole, 0), default=5, help="timed passes; 0 only counts; default: 5")
+    add("--precision", choices=["fp32", "tf32", "bf16", "fp16"], default="fp32")
+    add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as for train, in every file")
+
+    for command in (lam, compare):
+        command.add_argument("image", type=Path, help="an HR image")
+    erf.add_argument("images", type=Path, nargs="+", help="HR images, or folders of them")
+    where = "in HR pixels from the top left; default: the middle"
+    lam.add_argument("--patch", type=int, nargs=2, metavar=("X", "Y"), help=f"the 16 × 16 patch's corner, {where}")
+    compare.add_argument("--region", type=int, nargs=4, metavar=("X", "Y", "W", "H"), help=where)
+    for command, size in ((lam, 64), (erf, 128)):
+        command.add_argument("--size", type=partial(_whole, 8), default=size, help=f"of the LR input; default: {size}")
+    for command in (lam, erf, compare):
+        kinds = "MAT's weights, or any network's option file"
+        command.add_argument("--models", nargs="+", action="extend", required=True, metavar="MODEL", help=kinds)
+    for command in (complexity, lam, erf, compare):
+        add = command.add_argument
+        add("--labels", nargs="+", metavar="NAME", help="the models' names in the figure")
+        add("-o", "--out", type=Path, metavar="FILE", help=".png, .pdf or .svg; default: results/analyze/<command>.png")
+        add("--overwrite", action="store_true", help="replace the picture that -o names, and its CSV")
+    return parser
+
+
+def _analyze(args: argparse.Namespace) -> "Report":
+    from mat_arch.analyze import compare, complexity, erf, lam, models
+
+    if args.job == "complexity":
+        return complexity.complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
+    trained = models.trained(args.models, args.labels)
+    if args.job == "lam":
+        return lam.lam(trained, args.image, args.patch, args.size)
+    if args.job == "erf":
+        return erf.erf(trained, args.images, args.size)
+    return compare.compare(trained, args.image, args.region)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    picture = args.out or Path("results", "analyze", f"{args.job}.png")
+    with exit_on_input_error():
+        from mat_arch.analyze.report import check_output
+
+        check_output(picture, args.overwrite or not args.out)
+        report = _analyze(args)
+        print(as_text(report.rows))
+        report.save(picture)
+    print(f"Wrote {picture} and {picture.with_suffix('.csv')}")

@@ -1,0 +1,105 @@
+"""The networks under study, from weights or from option files, behind one interface."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mat_arch.config import schema
+from mat_arch.config.components import OUR_NETWORKS, build_network
+from mat_arch.config.reading import read_options
+from mat_arch.config.validation import Options, validate
+from mat_arch.errors import InputError
+from mat_arch.utils.devices import best_device
+from mat_arch.weights.fitting import fitted_weights, load
+
+
+class AnalyzedModel(nn.Module):
+    """A frozen network that takes any size. One for grey takes the channels of a colour image one by one.
+
+    The input is padded to a multiple of `window`, as BasicSR's SwinIRModel does.
+    """
+
+    def __init__(self, label: str, net: nn.Module, scale: int, channels: int = 3, window: int = 1) -> None:
+        super().__init__()
+        self.label, self.net, self.scale, self.channels, self.window = label, net, scale, channels, window
+        self.eval().requires_grad_(False)
+
+    @property
+    def device(self) -> Any:
+        return next(self.parameters()).device
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, _, height, width = x.shape
+        x = x.reshape(-1, self.channels, height, width)
+        if height % self.window or width % self.window:
+            x = F.pad(x, (0, -width % self.window, 0, -height % self.window), mode="reflect")
+        y = self.net(x)
+        if y.shape[2:] != (x.shape[2] * self.scale, x.shape[3] * self.scale):
+            raise InputError(
+                f"{self.label} turns {x.shape[3]} × {x.shape[2]} pixels into {y.shape[3]} × {y.shape[2]}, but its "
+                f"scale is {self.scale}. Make scale and network_g agree."
+            )
+        return y.reshape(batch, -1, *y.shape[2:])[:, :, : height * self.scale, : width * self.scale]
+
+
+def untrained(path: Path, opt: Options) -> AnalyzedModel:
+    """The `network_g` of the options that were read from `path`."""
+    try:
+        described = validate(schema.Network, opt, allow_unknown=True)
+        scale, keys = described.scale, described.network_g
+        net = build_network(keys, scale)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    ours = keys["type"] in OUR_NETWORKS
+    if ours and (opt.get("val") or {}).get("self_ensemble"):
+        net.self_ensemble = True  # type: ignore[assignment]
+    channels = keys.get("num_in_ch") or keys.get("in_chans") or 3
+    window = 1 if ours else keys.get("window_size") or getattr(net, "window_size", None) or 1
+    return AnalyzedModel(opt.get("name") or path.stem, net, scale, channels, window)
+
+
+def trained(sources: Sequence[str], labels: Sequence[str] | None = None) -> list[AnalyzedModel]:
+    """The networks of one figure, on the best device. A source is MAT's weights, or any network's option file."""
+    subjects = [_from_options(Path(s)) if Path(s).suffix in (".yml", ".yaml") else _from_weights(s) for s in sources]
+    for subject, source in zip(subjects, sources, strict=True):
+        if subject.scale != subjects[0].scale:
+            raise InputError(
+                f"{source} is ×{subject.scale}, and {sources[0]} is ×{subjects[0].scale}. Give models of one scale."
+            )
+    name(subjects, sources, labels)
+    return [subject.to(best_device()) for subject in subjects]
+
+
+def name(subjects: Sequence[AnalyzedModel], sources: Sequence[object], labels: Sequence[str] | None) -> None:
+    """Give the subjects `labels`, or without them tell apart those that have the same name."""
+    if labels is not None and len(labels) != len(subjects):
+        raise InputError(f"--labels has {len(labels)} names for {len(subjects)} models. Give one for each.")
+    own = [subject.label for subject in subjects]
+    for i, subject in enumerate(subjects):
+        subject.label = labels[i] if labels else own[i] if own.count(own[i]) == 1 else str(sources[i])
+
+
+def _from_weights(source: str) -> AnalyzedModel:
+    net, path = load(source), Path(source).absolute()
+    label = path.parent.parent.name if path.match("models/net_g_*") else path.stem
+    return AnalyzedModel(label, net, net.upscale, net.config["num_in_ch"])
+
+
+def _from_options(path: Path) -> AnalyzedModel:
+    """A training file stands for the end of its run: its own `pretrain_network_g` is where that began."""
+    opt = read_options(path)
+    subject, paths = untrained(path, opt), opt.get("path") or {}
+    weights: Any
+    if opt.get("train"):
+        weights = Path("experiments", subject.label, "models", "net_g_latest.pth")
+        if not weights.is_file():
+            raise InputError(f"{weights}: no such file. First run `python -m mat_arch.train -opt {path}`.")
+    elif not (weights := paths.get("pretrain_network_g")):
+        raise InputError(f"{path}: path.pretrain_network_g is missing. Add it, to name the network's weights.")
+    key, strict = None if opt.get("train") else paths.get("param_key_g"), paths.get("strict_load_g") is not False
+    fitted, _ = fitted_weights(subject.net, Path(weights).expanduser(), key, strict, complete=True)
+    subject.net.load_state_dict(fitted.state)
+    return subject

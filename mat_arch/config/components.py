@@ -1,0 +1,93 @@
+"""Checking and building what a section names by its `type`, such as a network, a loss or an optimizer."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from torch import nn
+
+from mat_arch.config import schema
+from mat_arch.config.validation import Options, suggest, validate
+from mat_arch.errors import InputError
+
+Choices = Iterable[tuple[str, Callable[..., Any]]]  # One of BasicSR's registries, or the items of a dictionary.
+OUR_NETWORKS = ("MAT", "MATVariant")
+
+
+def find_component(where: str, name: Any, choices: Choices) -> Callable[..., Any]:
+    """Return the choice called `name`. `where` is the key that named it."""
+    by_name = dict(iter(choices))
+    found = by_name.get(str(name)) or by_name.get(f"{name}_basicsr")  # As BasicSR's registries look it up.
+    if found is None:
+        cause = "is missing" if name is None else f"is {name!r}, which does not exist"
+        raise InputError(f"{where} {cause}. {suggest(str(name or ''), by_name)}")
+    return found
+
+
+def check_component(where: str, section: Any, choices: Choices, supplied: Collection[str] = ()) -> Callable[..., Any]:
+    """Check a section's keys against the signature of its `type`, convert them in place, and return that type.
+
+    `supplied` names the parameters that the program passes itself.
+    """
+    converted = validate(schema.Component, _with_lists(section), where, allow_unknown=True)
+    section |= converted.to_options()
+    found = find_component(f"{where}.type", section.get("type"), choices)
+    parameters = inspect.signature(found).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    defaults = {each.name: each.default for each in named if each.name not in supplied}
+    known = {"type", *defaults, *(["better"] if "img" in supplied else [])}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    for key in [key for key in section if key not in known]:
+        if section[key] is None:  # A null removes a key of another type, from `base` or under `--force_yml`.
+            del section[key]
+        elif not takes_any or get_close_matches(key.lower(), known, cutoff=0.75):  # A near miss is a typo.
+            hint = f"Did you mean {schema.HOMES[key]}?" if key in schema.HOMES else suggest(key, known, f"{where}.")
+            raise InputError(f"{where}.{key} is not a known key. {hint}")
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty and section.get(key) is None:
+            raise InputError(f"{where}.{key} is missing, and {section['type']} needs it. Add it.")
+        if isinstance(section.get(key), str) and isinstance(default, int | float):
+            kind = "true or false" if isinstance(default, bool) else "a number"
+            raise InputError(f"{where}.{key} is {section[key]!r}. Make it {kind}.")
+    return found
+
+
+def _with_lists(section: Any) -> Any:
+    """Return `section` with a single number turned into a list wherever a schedule takes a list."""
+    if not isinstance(section, dict):
+        return section
+    lists = ("milestones", "restarts", "periods")
+    return {
+        key: [value] if key in lists and isinstance(value, int | float) else value for key, value in section.items()
+    }
+
+
+def build_or_raise(where: str, build: Callable[[], Any]) -> Any:
+    """Call `build`, and report its errors as mistakes in the section `where` of the option file."""
+    try:
+        return build()
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AssertionError, RuntimeError) as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def arguments_of(section: Options) -> Options:
+    """Return the keys of a section that go to the constructor of its `type`."""
+    return {key: value for key, value in section.items() if key != "type"}
+
+
+def build_network(section: Options, scale: int) -> nn.Module:
+    """Check `network_g` and build it, untrained. MAT's `upscale` defaults to `scale`."""
+    from basicsr.utils.registry import ARCH_REGISTRY  # Here, because `analyze` needs BasicSR only for option files.
+
+    network = check_component("network_g", section, ARCH_REGISTRY)
+    if section["type"] in OUR_NETWORKS and section.get("upscale") is None:
+        section["upscale"] = scale
+    if section.get("upscale", scale) != scale:
+        raise InputError(f"network_g.upscale is {section['upscale']!r}, but scale is {scale}. Make them equal.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.meshgrid")  # SwinIR's, which the user can do nothing about.
+        return build_or_raise("network_g", lambda: network(**arguments_of(section)))

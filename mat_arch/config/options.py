@@ -1,0 +1,184 @@
+"""Turning a command line into validated, complete options, before a run creates anything."""
+
+import warnings
+from argparse import Namespace
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from basicsr.utils.registry import DATASET_REGISTRY, LOSS_REGISTRY, METRIC_REGISTRY, MODEL_REGISTRY
+from torch import nn
+
+from mat_arch.config import components, schema
+from mat_arch.config.components import build_or_raise, check_component, find_component
+from mat_arch.config.reading import read_options
+from mat_arch.config.substitutes import SUBSTITUTES
+from mat_arch.config.validation import Options, validate
+from mat_arch.errors import InputError
+from mat_arch.optim.interpolating_start import start_by_interpolating
+from mat_arch.optim.optimizers import OPTIMIZERS, build_optimizers
+from mat_arch.optim.schedules import SCHEDULERS, build_scheduler
+
+_OUR_MODELS = ("MATModel", "MATSwinIRModel")
+_OUR_DATASETS = {"MATPairedDataset": schema.PairedDataset, "MATDegradedDataset": schema.DegradedDataset}
+# BasicSR's own models would silently ignore the keys that MATModel adds.
+_BASICSR_MODELS = ("SRGANModel", "ESRGANModel", "RealESRGANModel", "RealESRNetModel")
+_ADDED_KEYS = {
+    "train": ("effective_batch", "grad_clip", "init", "init_gain", "precision", "compile"),
+    "val": ("self_ensemble", "precision", "compile"),
+}
+
+
+def checked_options(arguments: Namespace, is_train: bool) -> tuple[Options, nn.Module]:
+    """Return the resolved options, which are a valid option file themselves, and an untrained copy of their network."""
+    opt = read_options(arguments.opt, arguments.force_yml)
+    try:
+        opt = _check_sections(opt, is_train)
+        opt["datasets"] = _check_datasets(opt, is_train)
+        _check_metrics(opt["val"], is_train)
+        net = _check_network(opt)
+        if is_train:
+            _check_training(opt, net)
+    except InputError as error:
+        raise InputError(f"{arguments.opt}: {error}") from None
+    if arguments.debug:
+        opt["name"] = opt["name"] if opt["name"].startswith("debug") else f"debug_{opt['name']}"
+        opt["val"]["val_freq"] = 8
+        opt["logger"] |= {"print_freq": 1, "save_checkpoint_freq": 8}
+    return opt, net
+
+
+def for_basicsr(opt: Options, is_train: bool) -> Options:
+    """Return a copy of `opt` with what BasicSR's `parse_options` adds to a file, except for the devices."""
+    opt = deepcopy(opt) | {"is_train": is_train}
+    for key, dataset in opt["datasets"].items():
+        dataset |= {"phase": key.split("_")[0], "scale": opt["scale"]}
+        for unused in ("prefetch_mode", "persistent_workers"):
+            dataset.pop(unused, None)
+    opt["val"].setdefault("suffix", None)  # BasicSR's own models expect the key.
+    opt["logger"]["use_tb_logger"] |= "project" in opt["logger"].get("wandb", {})  # wandb reads TensorBoard's files.
+    root = Path.cwd() / ("experiments" if is_train else "results") / opt["name"]
+    folders = {"log": root, "visualization": root / "visualization"}
+    if is_train:
+        folders |= {"experiments_root": root, "models": root / "models", "training_states": root / "training_states"}
+    else:
+        folders["results_root"] = root
+    opt["path"] |= {key: str(folder) for key, folder in folders.items()}
+    return opt
+
+
+def uses_our_model(opt: Options) -> bool:
+    """Return whether the options' model is, or runs as, MATModel or a subclass of it."""
+    name = SUBSTITUTES.get(opt["model_type"], opt["model_type"])
+    return issubclass(find_component("model_type", name, MODEL_REGISTRY), MODEL_REGISTRY.get("MATModel"))  # type: ignore[arg-type]
+
+
+def check_dataset(key: str, dataset: Any, scale: int) -> Options:
+    """Validate the entry `key` of `datasets`. Another's dataset keeps its own keys, unchecked."""
+    where = f"datasets.{key}"
+    context: Options = {"training": key == "train", "scale": scale}
+    dataset = dataset | {"name": dataset.get("name") or key} if isinstance(dataset, dict) else dataset
+    common = validate(schema.Dataset, dataset, where, allow_unknown=True, **context)
+    if ours := _OUR_DATASETS.get(SUBSTITUTES.get(common.type, common.type)):
+        return validate(ours, dataset, where, schema.HOMES, **context).to_options()
+    find_component(f"{where}.type", common.type, DATASET_REGISTRY)
+    return dataset | common.to_options()  # It may expect its nulls.
+
+
+def _check_sections(opt: Options, is_train: bool) -> Options:
+    """Validate everything but the datasets and components. Another's model keeps its own keys, unchecked."""
+    model = str(opt.get("model_type") or "SRModel")
+    find_component("model_type", model, MODEL_REGISTRY)
+    if is_train and opt.get("train") is None:
+        raise InputError("has no `train` section. Give a file for training, such as those under options/train.")
+    opt = {key: value for key, value in opt.items() if is_train or key != "train"}
+    foreign = SUBSTITUTES.get(model, model) not in _OUR_MODELS
+    opt = validate(schema.OptionFile, opt, homes=schema.HOMES, allow_unknown=foreign).to_options()
+    if is_train and "project" in opt["logger"].get("wandb", {}) and not find_spec("wandb"):
+        raise InputError("logger.wandb.project is set, but wandb is not installed. Run `pip install wandb`.")
+    if model in _BASICSR_MODELS and (is_train or model.startswith("Real")):
+        used = ["channels_last"] * opt["channels_last"]
+        for name, keys in _ADDED_KEYS.items():
+            fields = schema.SECTIONS[name].model_fields
+            used += [key for key in keys if opt.get(name, {}).get(key) not in (None, fields[key].default)]
+        if used:
+            raise InputError(f"`{used[0]}` has no effect on {model}. Remove it, or use SRModel.")
+    return opt
+
+
+def _check_datasets(opt: Options, is_train: bool) -> Options:
+    datasets = {}
+    for key, dataset in opt["datasets"].items():
+        if dataset is None or (key == "train" and not is_train):
+            continue
+        if key != "train" and key.split("_")[0] not in (("val",) if is_train else ("val", "test")):
+            examples = "train, val, val_1, val_2" if is_train else "test, test_1, test_2"
+            raise InputError(f"datasets.{key} is not a known key. Call the datasets {examples} and so on.")
+        datasets[key] = dataset
+    if not ("train" in datasets if is_train else datasets):
+        raise InputError(f"datasets.{'train' if is_train else 'test_1'} is missing. Add it.")
+    names = [each.get("name") or key for key, each in datasets.items() if key != "train" and isinstance(each, dict)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"two datasets are named {twice[0]}, so their results would mix. Rename one.")
+    return {key: check_dataset(key, dataset, opt["scale"]) for key, dataset in datasets.items()}
+
+
+def _check_metrics(val: Options, is_train: bool) -> None:
+    metrics = {name: metric for name, metric in val.pop("metrics", {}).items() if metric is not None}
+    for name, metric in metrics.items():
+        check_component(f"val.metrics.{name}", metric, METRIC_REGISTRY, ("img", "img2"))
+    if metrics:
+        val["metrics"] = metrics
+    elif not is_train and not val["save_img"]:
+        raise InputError("a test would give neither scores nor images. Add val.metrics, or set val.save_img.")
+
+
+def _check_network(opt: Options) -> nn.Module:
+    section = opt["network_g"]
+    net = components.build_network(section, opt["scale"])
+    if section["type"] in components.OUR_NETWORKS:
+        section |= getattr(net, "config", {})
+        for key, dataset in opt["datasets"].items():
+            channels = 1 if dataset.get("color") == "y" else 3
+            ends = section.get("num_in_ch", channels), section.get("num_out_ch", channels)
+            if SUBSTITUTES.get(dataset["type"], dataset["type"]) in _OUR_DATASETS and ends != (channels, channels):
+                raise InputError(
+                    f"datasets.{key} gives {channels}-channel images, but num_in_ch and num_out_ch are {ends}. "
+                    "Make both 3, or make both 1 and give every dataset `color: y`."
+                )
+    if opt["val"]["self_ensemble"] and not hasattr(net, "self_ensemble"):
+        raise InputError(f"val.self_ensemble is true, but {section['type']} has no self-ensemble. Make it false.")
+    return net
+
+
+def _check_training(opt: Options, net: nn.Module) -> None:
+    """Build the loss, optimizer and scheduler once, so that their own objections come before the run starts."""
+    train = opt["train"]
+    if "perceptual_opt" in train:
+        check_component("train.perceptual_opt", train["perceptual_opt"], LOSS_REGISTRY)
+    if "pixel_opt" in train:
+        loss = check_component("train.pixel_opt", train["pixel_opt"], LOSS_REGISTRY)
+        build_or_raise("train.pixel_opt", lambda: loss(**components.arguments_of(train["pixel_opt"])))
+    if not uses_our_model(opt):
+        return
+    if "pixel_opt" not in train and "perceptual_opt" not in train:
+        raise InputError("train.pixel_opt is missing, so there is no loss. Add `pixel_opt: {type: L1Loss}`.")
+    if train.get("pixel_opt", {}).get("reduction") == "none":
+        raise InputError("train.pixel_opt.reduction is none, but training needs one number. Make it mean or sum.")
+    check_component("train.optim_g", train["optim_g"], OPTIMIZERS.items(), ("params", "net"))
+    if train["optim_g"].get("lr") is None:
+        raise InputError("train.optim_g.lr is missing. Add it.")
+    if (train["optim_g"]["type"], train["precision"]) == ("LBFGS", "fp16"):
+        raise InputError("train.precision is fp16, whose scaled gradients LBFGS cannot take. Use bf16.")
+    scheduler, total = train["scheduler"], train["total_iter"]
+    check_component("train.scheduler", scheduler, SCHEDULERS.items(), ("optimizer", "total_iter", "warmup_iter"))
+    if (covered := sum(scheduler.get("periods", [total]))) < total - 1:
+        raise InputError(f"train.scheduler.periods add up to {covered}. Make them cover total_iter, which is {total}.")
+    optimizers = build_or_raise("train.optim_g", lambda: build_optimizers(net, train["optim_g"]))
+    with warnings.catch_warnings(action="ignore"):
+        build_or_raise("train.scheduler", lambda: build_scheduler(optimizers[0], train))
+    if train["init"] == "interpolate":
+        build_or_raise("train.init", lambda: start_by_interpolating(net))
+    elif "init_gain" in train:
+        raise InputError("train.init_gain has no effect without `init: interpolate`. Add that, or remove it.")

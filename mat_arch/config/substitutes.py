@@ -1,0 +1,17 @@
+"""Which of BasicSR's types our commands run as ours. Ours take the same keys and compute the same."""
+
+from mat_arch.config.validation import Options
+
+SUBSTITUTES = {"SRModel": "MATModel", "SwinIRModel": "MATSwinIRModel", "PairedImageDataset": "MATPairedDataset"}
+TEST_SUBSTITUTES = SUBSTITUTES | {"SRGANModel": "MATModel", "ESRGANModel": "MATModel"}  # These differ only in training.
+
+
+def substitute_types(opt: Options) -> list[str]:
+    """Replace the model's and the datasets' types in `opt`, and return a line for the log about each."""
+    table = SUBSTITUTES if opt["is_train"] else TEST_SUBSTITUTES
+    replaced = []
+    for section, key in [(opt, "model_type"), *((dataset, "type") for dataset in opt["datasets"].values())]:
+        if section[key] in table:
+            replaced.append(section[key])
+            section[key] = table[section[key]]
+    return [f"Running {name} as {table[name]}." for name in dict.fromkeys(replaced)]

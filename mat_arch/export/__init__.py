@@ -1,0 +1,5 @@
+"""The `export` command: writes weights as ONNX, safetensors or the authors' `.pth`."""
+
+from mat_arch.export.cli import main
+
+__all__ = ["main"]

@@ -1,0 +1,57 @@
+"""Taking weights elsewhere: ONNX, safetensors, and the authors' `.pth`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from mat_arch.archs.mat_arch import MAT
+from mat_arch.errors import InputError
+from mat_arch.weights import locate
+from mat_arch.weights.checkpoints import ENTRIES, write_checkpoint, write_safetensors
+from mat_arch.weights.fitting import load
+from mat_arch.weights.shapes import config_from_shapes
+
+SUFFIXES = (".onnx", ".safetensors", ".pth")
+
+
+def export(weights: Path, output: Path, key: str | None = None, half: bool = False, overwrite: bool = False) -> str:
+    """Write the entry `key` of `weights` in the format of `output`'s suffix. Returns a line about the result."""
+    suffix = output.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{output}: cannot tell the format from this suffix. Use one of {', '.join(SUFFIXES)}.")
+    if half and suffix != ".safetensors":
+        raise InputError(f"{output}: --half is for .safetensors only. Leave it out.")
+    net = load(weights, key, backend="torch")
+    if output.exists() and output.samefile(locate(weights)):
+        raise InputError(f"{output} is the file being exported. Give another -o.")
+    if output.exists() and not overwrite:
+        raise InputError(f"{output} exists. Give --overwrite, or another -o.")
+    if suffix == ".onnx":
+        return _onnx(net, output)
+    if suffix == ".pth":
+        return _pth(net, output)
+    state = (net.half() if half else net).state_dict()
+    if not all(value.isfinite().all() for value in state.values()):
+        raise InputError(f"{weights}: has values too large for 16 bits. Leave out --half.")
+    write_safetensors(output, state, net.config)
+    return f"×{net.upscale}, with its configuration"
+
+
+def _onnx(net: MAT, output: Path) -> str:
+    try:
+        from mat_arch.export.onnx_model import write_onnx
+    except ImportError as error:
+        raise InputError(
+            f'ONNX export needs more packages ({error}): pip install onnx onnxscript "torch>=2.8"'
+        ) from None
+    write_onnx(net, output)
+    return f"×{net.upscale}, from (batch, {net.config['num_in_ch']}, height, width) in [0, 1]"
+
+
+def _pth(net: MAT, output: Path) -> str:
+    """Both entries get the chosen weights, so that the file gives the same result whichever one a tool reads."""
+    state, published = net.state_dict(), False
+    with suppress(KeyError):
+        published = MAT(**config_from_shapes(state), backend="torch").config == net.config
+    write_checkpoint(output, dict.fromkeys(ENTRIES, state), None if published else net.config)
+    note = "" if published else ". Its shapes do not tell its configuration, so that is stored too"
+    return f"×{net.upscale}, as params and params_ema{note}"

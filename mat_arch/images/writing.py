@@ -1,0 +1,146 @@
+"""Pictures to image files, losslessly but for JPEG, and the refusal of a format that would lose part of one."""
+
+import struct
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import cv2
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from mat_arch.errors import InputError
+from mat_arch.images.picture import Picture, has_alpha, to_srgb, white
+from mat_arch.utils.files import atomic_write
+
+JPEG_QUALITY = 95
+_MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "PNG": 1_000_000}
+_PNG_HEADER = 33  # The signature and IHDR.
+_PNG_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # The colour type for each number of channels.
+_USUAL_GAMMAS = range(45_000, 46_000)  # About 1 / 2.2, which a viewer assumes anyway.
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix[1:].upper()
+    return {"JPG": "JPEG", "TIF": "TIFF"}.get(suffix, suffix)
+
+
+def check_format(picture: Picture, path: Path, scale: int) -> None:
+    """Refuse a `path` whose format cannot hold `picture` at `scale` times its size."""
+    kind, pixels = format_of(path), picture.pixels
+    side, limit = max(pixels.shape[:2]) * scale, _MAX_SIDES.get(kind, 2**31)
+    gamma = picture.png_colour.get(b"gAMA")
+    odd_gamma = gamma and not picture.icc and int.from_bytes(gamma) not in _USUAL_GAMMAS
+    if side > limit:
+        lost, cure = f"a side of {side:,} pixels (its limit is {limit:,})", "tif" if kind == "PNG" else "png"
+    elif kind == "JPEG" and has_alpha(pixels) and pixels[..., -1].min() < white(pixels):
+        lost, cure = "its transparency", "png"
+    elif kind in ("WEBP", "BMP") and pixels.dtype == np.uint16:
+        lost, cure = "its 16 bits", "png"
+    elif kind != "PNG" and odd_gamma:
+        lost, cure = "its gamma", "png"
+    else:
+        return
+    raise InputError(f"{kind} cannot hold {lost}. Write .{cure}: name it with -o, or give --format {cure}.")
+
+
+def write_picture(picture: Picture, path: Path) -> None:
+    """Save atomically, in the format of the suffix, which `check_format` has passed."""
+    with atomic_write(path) as file:
+        _WRITERS[format_of(path)](picture, file)
+
+
+def encode_png(image: np.ndarray) -> bytes:
+    """Encode a grey or BGR dataset image as a PNG. Naming a compression level would turn off OpenCV's fast filter."""
+    return cv2.imencode(".png", image)[1].tobytes()
+
+
+def _png(picture: Picture, file: BinaryIO) -> None:
+    """OpenCV compresses the pixels, because Pillow cannot in 16-bit colour. Pillow writes the chunks before them."""
+    height, width, channels = picture.pixels.shape
+    pixels = picture.pixels
+    if channels == 2:  # OpenCV has no grey with alpha, so it gets a type with as many bytes in a pixel.
+        raw = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder(">"))
+        pixels = raw.view(np.uint8) if pixels.itemsize == 2 else raw.view(">u2").astype(np.uint16)
+    # With OpenCV's run-length strategy, as small on photographs as zlib's default level and 7 times as fast.
+    encoded = _encode(".png", pixels, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_PAETH)
+    header = struct.pack(">2I5B", width, height, 8 * picture.pixels.itemsize, _PNG_TYPES[channels], 0, 0, 0)
+    chunks = PngImagePlugin.getchunks(
+        Image.new("L", (1, 1)), icc_profile=picture.icc, exif=picture.exif, dpi=picture.dpi
+    )
+    file.write(encoded[:8])
+    PngImagePlugin.putchunk(file, b"IHDR", header)
+    for name, data in picture.png_colour.items():
+        if not (name == b"sRGB" and picture.icc):  # PNG allows only one of the two.
+            PngImagePlugin.putchunk(file, name, data)
+    for name, data, _ in chunks:
+        if name not in (b"IHDR", b"IDAT", b"IEND"):
+            PngImagePlugin.putchunk(file, name, data)
+    file.write(encoded[_PNG_HEADER:])
+
+
+def _tiff(picture: Picture, file: BinaryIO) -> None:
+    import tifffile  # Neither Pillow nor OpenCV writes 16-bit colour together with a profile.
+
+    pixels = picture.pixels
+    tifffile.imwrite(
+        file,
+        pixels[..., 0] if pixels.shape[2] == 1 else pixels,
+        photometric="rgb" if pixels.shape[2] > 2 else "minisblack",
+        planarconfig="contig" if pixels.shape[2] > 1 else None,
+        extrasamples=["unassalpha"] if has_alpha(pixels) else None,
+        iccprofile=picture.icc,
+        resolution=picture.dpi,
+        compression="zlib",
+        compressionargs={"level": 1},
+        predictor=True,
+        bigtiff=pixels.nbytes > 2**32 - 2**25,
+        metadata=None,
+    )
+
+
+def _jpeg(picture: Picture, file: BinaryIO) -> None:
+    pixels = picture.pixels[..., :-1] if has_alpha(picture.pixels) else picture.pixels
+    if pixels.dtype == np.uint16:
+        pixels = np.atleast_3d(cv2.convertScaleAbs(pixels, alpha=1 / 257))
+    image = replace(picture, pixels=pixels).to_pil()
+    image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4", **_metadata(image))
+
+
+def _webp(picture: Picture, file: BinaryIO) -> None:
+    image = picture.to_pil() if picture.pixels.shape[2] > 2 else _in_srgb(picture)  # WebP has no grey.
+    image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, **_metadata(image))
+
+
+def _bmp(picture: Picture, file: BinaryIO) -> None:
+    """Neither library writes a profile into a BMP, and only OpenCV writes alpha so that viewers see it."""
+    image = _in_srgb(picture) if picture.icc or picture.pixels.shape[2] == 2 else picture.to_pil()
+    if image.mode == "RGBA":
+        file.write(_encode(".bmp", np.asarray(image)))
+    else:
+        image.save(file, "BMP", **_metadata(image))
+
+
+def _in_srgb(picture: Picture) -> Image.Image:
+    image = picture.to_pil()
+    converted = to_srgb(image.convert(image.mode.removesuffix("A")))
+    if has_alpha(picture.pixels):
+        converted.putalpha(image.getchannel("A"))
+    converted.info = {key: value for key, value in image.info.items() if key != "icc_profile"}
+    return converted
+
+
+def _metadata(image: Image.Image) -> dict[str, Any]:
+    return {str(key): value for key, value in image.info.items()}
+
+
+def _encode(suffix: str, pixels: np.ndarray, *options: int) -> memoryview:
+    if pixels.shape[2] > 2:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2BGRA if has_alpha(pixels) else cv2.COLOR_RGB2BGR)
+    done, encoded = cv2.imencode(suffix, pixels, options)
+    if not done:
+        raise OSError(f"OpenCV could not encode the result as {suffix}")
+    return encoded.data
+
+
+_WRITERS = {"PNG": _png, "TIFF": _tiff, "JPEG": _jpeg, "WEBP": _webp, "BMP": _bmp}

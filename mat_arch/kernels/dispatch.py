@@ -1,0 +1,185 @@
+"""Picks the back end for each call, and falls back to the arch file's plain operations.
+
+A back end is a module in this package that exports
+
+- `device_refusal(device)` and `refusal(dtype, head_dim, biased)`, which return why it cannot run, or None;
+- optionally, `trial(device, dtype, head_dim, biased)`, which finds that out by running its kernels in `dtype`. It is
+  called once with a `head_dim` of None, and then once for each head size;
+- `attention`, with the arguments of `multi_range_attention` in the arch file;
+- optionally, fused layers on (B, C, H, W) tensors of any strides: `attention_block(x, norm, attn)`,
+  `star_block(x, norm, ffn)`, `local_block(x, lab)` and `conv(x, layer, residual)`. They are given only layers that
+  `fusion.py` found to be as published.
+"""
+
+import warnings
+from importlib import import_module
+from operator import index
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from mat_arch.errors import InputError
+from mat_arch.kernels import fusion
+from mat_arch.kernels.published import constant_under_compile, find_edited_operation
+
+BACKENDS = ("auto", "torch", "numba", "triton", "natten")
+AUTO = {"cpu": "numba", "cuda": "triton"}
+_CALLED_DIRECTLY = (["RMAG"], ["MAB"], ["PixelShuffle"], ["LeakyReLU"])  # No kernel, but any memory layout will do.
+_USUAL_LAYOUTS = ((0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2))  # Contiguous as they are, or with the channels moved.
+
+_refusals: dict[tuple[Any, ...], str | None] = {}
+_warned: set[str] = set()
+
+
+@constant_under_compile
+def _ask_once(name: str, warn: bool, question: str, device: torch.device, *details: Any) -> str | None:
+    """Call a back end's `device_refusal` or `trial`, and cache the answer, because it may compile and run kernels."""
+    key = (name, device, *details)
+    if key not in _refusals:
+        try:
+            reason = getattr(import_module(f"mat_arch.kernels.{name}"), question)(device, *details)
+        except ImportError as error:
+            reason = f"it cannot be imported ({error}): pip install {name}"
+        _refusals[key] = reason
+        if reason and warn:
+            warnings.warn(f"MAT uses the slower torch back end on {device}, and not {name}: {reason}", stacklevel=1)
+    return _refusals[key]
+
+
+@constant_under_compile
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _module(name: str) -> ModuleType:
+    """Import a back end. This uses import statements, because `torch.compile` cannot trace `import_module`."""
+    if name == "numba":
+        import mat_arch.kernels.numba as numba
+
+        return numba
+    if name == "triton":
+        import mat_arch.kernels.triton as triton
+
+        return triton
+    import mat_arch.kernels.natten as natten
+
+    return natten
+
+
+def _refusal(name: str, warn: bool, x: Tensor, head_dim: int | None, biased: bool, scale: Any) -> str | None:
+    """Return why the back end `name` cannot take this call, or None if it can."""
+    # Torch would let both of these through to the kernels, and lose their derivatives.
+    if isinstance(scale, Tensor):
+        return "it takes a number for attention's scale, and not a tensor"
+    if forward_ad._current_level >= 0:
+        return "it has no forward-mode derivatives"
+    reason = _ask_once(name, warn, "device_refusal", x.device) or _module(name).refusal(x.dtype, head_dim or 1, biased)
+    if reason or not hasattr(_module(name), "trial"):
+        return reason
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    reason = _ask_once(name, warn, "trial", x.device, dtype, None, False)
+    if reason or head_dim is None:
+        return reason
+    return _ask_once(name, warn, "trial", x.device, dtype, index(head_dim), biased)  # not symbolic, under a compiler
+
+
+def _has_own_attention(ops: Any) -> bool:
+    return type(ops) is Kernels and "attention" not in ops.__dict__
+
+
+def _output_shape(x: Tensor, layer: nn.Conv2d) -> tuple[int, ...]:
+    return x.shape[0], layer.out_channels, *x.shape[2:]
+
+
+def _is_padded(x: Tensor) -> bool:
+    """Return whether `x` has the CPU kernels' own memory layout, on which `view` fails."""
+    return x.dim() == 4 and not any(x.permute(order).is_contiguous() for order in _USUAL_LAYOUTS)
+
+
+def _in_usual_layout(x: Tensor) -> Tensor:
+    """Return `x` with the memory layout that it would have on the torch back end: channels last."""
+    if not _is_padded(x):
+        return x
+    return x.contiguous(memory_format=torch.channels_last) if x.stride(3) == 1 else x.contiguous()
+
+
+class Kernels:
+    """The arch file's `Operations` on a fast back end. `plain` is the fallback, from that file or a copy of it."""
+
+    def __init__(self, backend: str, plain: Any) -> None:
+        if backend not in BACKENDS:
+            raise InputError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}")
+        self.backend, self.plain = backend, plain
+        if backend != "auto" and (reason := self.edited()):
+            raise InputError(f"backend is {backend!r}, but {reason}: use auto or torch")
+
+    def edited(self, gradients: bool = False) -> str | None:
+        """Return why the kernels do not compute the arch file's attention as it is now, or None if they do."""
+        return find_edited_operation(type(self.plain).attention, type(self.plain).chain, gradients)
+
+    def attention(
+        self, qkv: Tensor, biases: list[Tensor], sizes: list[int], dilations: list[int], heads: int, scale: float
+    ) -> Tensor:
+        backend = self._choose(qkv, qkv.shape[-1] // (3 * heads), len(biases) > 0, scale)
+        return (backend or self.plain).attention(qkv, biases, sizes, dilations, heads, scale)
+
+    def chain(self, x: Tensor, *layers: Any, residual: Tensor | None = None) -> Tensor:
+        """Run `layers` fused if possible.
+
+        Only unedited blocks are given padded tensors, and only they get padded results. So `view` works in edited ones.
+        """
+        y = self._run(x, layers, residual)
+        is_first_conv = residual is None and len(layers) == 1 and isinstance(layers[0], nn.Conv2d)
+        return y if is_first_conv or _is_padded(x if residual is None else residual) else _in_usual_layout(y)
+
+    def _run(self, x: Tensor, layers: tuple[Any, ...], residual: Tensor | None) -> Tensor:
+        kinds = [fusion.kind(layer) for layer in layers]
+        if kinds == ["LayerNorm", "MA"] and residual is x and _has_own_attention(layers[1].ops):
+            attn = layers[1]
+            head_dim = attn.proj.in_features // attn.heads
+            if fused := self._fused("attention_block", x, head_dim, len(attn.rpb) > 0, attn.scale):
+                return fused(x.permute(0, 3, 1, 2), *layers).permute(0, 2, 3, 1)
+        elif kinds == ["LayerNorm", "MSConvStar"] and residual is x:
+            if fused := self._fused("star_block", x):
+                return fused(x.permute(0, 3, 1, 2), *layers).permute(0, 2, 3, 1)
+        elif kinds == ["LAB"] and residual is None:
+            if fused := self._fused("local_block", x):
+                return fused(x, *layers)
+        elif kinds == ["Conv2d"] and (residual is None or residual.shape == _output_shape(x, layers[0])):
+            if fused := self._fused("conv", x):
+                return fused(x, *layers, residual)
+        elif kinds == ["Sequential"] and residual is None:
+            for layer in layers[0]:
+                x = self._run(x, (layer,), None)
+            return x
+        elif kinds in _CALLED_DIRECTLY and residual is None:
+            return layers[0](x)
+        elif self._fused("conv", x):
+            names = " + ".join([type(layer).__name__ for layer in layers])
+            if names != "Identity":
+                _warn_once(f"MAT runs {names} without its fused kernels: {fusion.why_not_fused(layers)}")
+        plain_x = _in_usual_layout(x)
+        residual = plain_x if residual is x else residual if residual is None else _in_usual_layout(residual)
+        return self.plain.chain(plain_x, *layers, residual=residual)
+
+    def _fused(self, name: str, x: Tensor, *attention: Any) -> Any:
+        """Return the fused layer `name` of the back end for `x`, or None if there is none."""
+        return getattr(self._choose(x, *attention), name, None)
+
+    def _choose(self, x: Tensor, head_dim: int | None = None, biased: bool = False, scale: Any = 1) -> Any:
+        """Return the back end's module for this call, or None for plain torch."""
+        auto = self.backend == "auto"
+        name = AUTO.get(x.device.type) if auto else self.backend
+        if name is None or (auto and (torch.compiler.is_exporting() or torch.jit.is_tracing())):
+            return None
+        if (reason := self.edited(torch.is_grad_enabled())) and auto:
+            _warn_once(f"MAT uses the slower torch back end: {reason}")
+        reason = reason or _refusal(name, auto, x, head_dim, biased, scale)
+        if reason and not auto:
+            raise InputError(f"backend {name!r} cannot run: {reason}")
+        return None if reason else _module(name)

@@ -1,0 +1,1 @@
+"""Losses that the package registers with BasicSR."""

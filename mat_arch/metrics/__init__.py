@@ -1,0 +1,1 @@
+"""Per-image scores, and their tables."""

@@ -1,0 +1,5 @@
+"""The `prepare` command: builds training sets and benchmarks from HR images."""
+
+from mat_arch.prepare.cli import main
+
+__all__ = ["main"]

@@ -1,0 +1,54 @@
+"""Make the datasets that the option files read from folders of HR images, or copy the option files."""
+
+import argparse
+from pathlib import Path
+
+from mat_arch.config.shipped import copy_options
+from mat_arch.errors import exit_on_input_error
+from mat_arch.images.layout import SCALES
+from mat_arch.utils.parsers import job_parsers
+
+_JOBS = {
+    "train": (
+        "LMDBs of crops, named after OUT's last part; goes on where an earlier run stopped",
+        "DIV2K_train_HR Flickr2K_HR datasets/DF2K",
+    ),
+    "benchmark": ("OUT/GTmod<s> and OUT/LRbicx<s>, for validation and testing", "Set5/HR datasets/Set5"),
+    "open-set": (
+        "the openly licensed set that the shipped weights are trained on, and its held-out images",
+        "sources datasets/Open --clipart openclipart/svg --fonts fonts/dejavu fonts/liberation",
+    ),
+    "options": ("a copy of the option files", "options"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser, (train, benchmark, open_set, options) = job_parsers("prepare", __doc__, _JOBS)
+    for command, count, choices in (train, "+", SCALES), (benchmark, None, None):
+        command.add_argument("source", metavar="HR_DIR", type=Path, nargs=count, help="HR images")
+        command.add_argument("--scale", type=int, nargs="+", default=SCALES, choices=choices, help="default: 2 3 4")
+    open_set.add_argument("source", metavar="DIR", type=Path, nargs="+", help="copies of the listed images")
+    open_set.add_argument("--clipart", metavar="DIR", type=Path, required=True, help="SVG files")
+    open_set.add_argument("--fonts", metavar="DIR", type=Path, nargs="+", required=True, help="TrueType fonts")
+    for command in train, benchmark, open_set, options:
+        command.add_argument("out", metavar="OUT", type=Path, help="the folder to write into")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with exit_on_input_error():
+        from mat_arch.prepare.benchmark import prepare_benchmark  # Here, where a broken OpenCV is exit_on_input_error.
+        from mat_arch.prepare.open_set import prepare_open_set
+        from mat_arch.prepare.training_set import prepare_training_set
+
+        if args.job == "train":
+            counts, unit = prepare_training_set(args.source, args.out, args.scale), "crops"
+        elif args.job == "benchmark":
+            counts, unit = prepare_benchmark(args.source, args.out, args.scale), "images"
+        elif args.job == "open-set":
+            counts, unit = prepare_open_set(args.source, args.out, args.clipart, args.fonts), "images"
+        else:
+            counts, unit = copy_options(args.out), "option files"
+    for path, count in counts.items():
+        print(f"{path}: {count} {unit}")

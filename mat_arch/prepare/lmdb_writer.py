@@ -1,0 +1,63 @@
+"""Writing an LMDB in BasicSR's layout, one source image at a time, so that the work can stop and go on."""
+
+import os
+from collections.abc import Container
+from pathlib import Path
+
+import lmdb
+
+from mat_arch.errors import InputError
+from mat_arch.images.headers import png_shape
+from mat_arch.images.lmdb_layout import INDEX, full_length, open_lmdb, source_of
+from mat_arch.utils.files import atomic_write
+
+
+class LmdbWriter:
+    """Keys are `<name>_s001` and so on. The index is written last: a database without one is unfinished."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        root.mkdir(parents=True, exist_ok=True)
+        self._environment = open_lmdb(root)
+        self.names = {source_of(key.decode()) for key in self._keys()}
+
+    def _keys(self) -> list[bytes]:
+        with self._environment.begin() as transaction:
+            return list(transaction.cursor().iternext(values=False))
+
+    def add(self, name: str, crops: list[bytes]) -> None:
+        """Store all of an image's crops, or none."""
+        self._commit({f"{name}_s{number:03}".encode(): crop for number, crop in enumerate(crops, 1)})
+
+    def finish(self, names: Container[str]) -> int:
+        """Drop what an interrupted run left of other images than `names`, write the index, and count the crops."""
+        self._commit({key: None for key in self._keys() if source_of(key.decode()) not in names})
+        # LMDB never writes a page that one transaction both took and freed, so deleting can make a file look cut short.
+        data, length = self.root / "data.mdb", full_length(self._environment)
+        if data.stat().st_size < length:
+            os.truncate(data, length)
+        with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / INDEX) as index:
+            for key, crop in transaction.cursor():
+                index.write(b"%b.png (%d,%d,%d) 1\n" % (bytes(key), *png_shape(crop)))
+        return self._environment.stat()["entries"]
+
+    def close(self) -> None:
+        self._environment.close()
+
+    def _commit(self, changes: dict[bytes, bytes | None]) -> None:
+        """None deletes. The map grows on demand, because some file systems would allocate all of a large one."""
+        while True:
+            try:
+                with self._environment.begin(write=True) as transaction:
+                    for key, value in changes.items():
+                        if value is None:
+                            transaction.delete(key)
+                        else:
+                            transaction.put(key, value)
+                return
+            except lmdb.MapFullError:
+                self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+            except lmdb.Error as error:
+                raise InputError(
+                    f"{self.root} cannot be written ({error}). If the disk is full, free some space and run this again."
+                ) from None

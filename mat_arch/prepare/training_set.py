@@ -1,0 +1,104 @@
+"""Making a training set: an LMDB of HR crops, and one of the matching LR crops for each scale."""
+
+import io
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from mat_arch.errors import InputError
+from mat_arch.images.finding import find_images, require_images
+from mat_arch.images.headers import peek_size
+from mat_arch.images.layout import SCALES, training_lmdb
+from mat_arch.images.lmdb_layout import INDEX, read_index, source_of
+from mat_arch.images.resize import downscale, trim
+from mat_arch.images.writing import encode_png
+from mat_arch.prepare.lmdb_writer import LmdbWriter
+from mat_arch.prepare.sources import in_parallel, read_source
+
+CROP, STEP = 480, 240  # BasicSR's, which give DIV2K its usual 32,592 crops.
+MULTIPLE = math.lcm(*SCALES)  # Every crop then starts and ends on a whole LR pixel at every scale.
+
+
+def prepare_training_set(sources: Iterable[Path], out: Path, scales: Iterable[int] = SCALES) -> dict[Path, int]:
+    """Adds what the databases lack, and returns the number of crops in each."""
+    files = _name_files(_find_files(list(sources), out))
+    return write_training_set(files.keys(), lambda name, lacking: _cut(files[name], lacking), out, scales)
+
+
+def write_training_set(
+    names: Collection[str], cut: Callable[[str, list[int]], dict[int, list[bytes]]], out: Path, scales: Iterable[int]
+) -> dict[Path, int]:
+    """Add the images that the databases lack. `cut` returns an image's encoded crops for each of the given scales."""
+    # Databases of other scales are brought along, or they would no longer match the HR one.
+    roots = {scale: training_lmdb(out, scale) for scale in (1, *SCALES)}
+    roots = {scale: root for scale, root in roots.items() if scale in (1, *scales) or root.exists()}
+    for root in roots.values():
+        if (root / INDEX).exists() and (foreign := [key for key in read_index(root) if source_of(key) not in names]):
+            raise InputError(
+                f"{root} was made from other images, such as {foreign[0]}. To add to it, give its HR folders too. "
+                "To replace it, delete the set's .lmdb folders first. Or choose another OUT."
+            )
+
+    with ExitStack() as stack:
+        writers = {scale: stack.enter_context(closing(LmdbWriter(root))) for scale, root in roots.items()}
+        lacking = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in names}
+        todo = [name for name in names if lacking[name]]
+        for name, crops in in_parallel(lambda name: (name, cut(name, lacking[name])), todo, "Cutting"):
+            for scale in crops:
+                writers[scale].add(name, crops[scale])
+        return {writer.root: writer.finish(names) for writer in writers.values()}
+
+
+def _find_files(sources: list[Path], out: Path) -> list[Path]:
+    if any(file.parent == out for file in find_images(out)) and out.resolve() not in map(Path.resolve, sources):
+        raise InputError(f"{out} holds images, but the last argument is OUT. Add a folder for the result after it.")
+    # An image counts once, even if its folder is given twice or lies within another.
+    return list({file.resolve(): file for source in sources for file in require_images(source)}.values())
+
+
+def _name_files(files: list[Path]) -> dict[str, Path]:
+    """A unique name for each file that depends on its stem and content, not on where it lies."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for name, file in zip(in_parallel(_fingerprint, files, "Checking"), files, strict=True):
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = file
+    return named
+
+
+def _fingerprint(file: Path) -> str:
+    """The checksum tells clashing names apart, and shows a later run whether the file has changed."""
+    content = file.read_bytes()
+    size = peek_size(io.BytesIO(content))
+    if size is None or min(size) < MULTIPLE:
+        read_source(file, MULTIPLE)  # A bad file is refused now, not after minutes of work.
+    stem = re.sub(r"[^\w-]", "_", file.stem, flags=re.ASCII)  # BasicSR reads keys as ASCII, up to the first dot.
+    return f"{stem}_{zlib.crc32(content):08x}"
+
+
+def _cut(file: Path, scales: list[int]) -> dict[int, list[bytes]]:
+    """The encoded crops at each scale. Resizing comes first, so that crops have no border of their own."""
+    image = trim(read_source(file, MULTIPLE), MULTIPLE)
+    corners = crop_corners(image)
+    crops = {}
+    for scale in scales:
+        whole, size = image if scale == 1 else downscale(image, scale), CROP // scale
+        crops[scale] = [encode_png(whole[top // scale :, left // scale :][:size, :size]) for top, left in corners]
+    return crops
+
+
+def crop_corners(image: np.ndarray) -> list[tuple[int, int]]:
+    """Return the top and left of each crop of `image`."""
+    return [(top, left) for top in _starts(image.shape[0]) for left in _starts(image.shape[1])]
+
+
+def _starts(length: int) -> list[int]:
+    """The last crop ends at the border."""
+    last = max(length - CROP, 0)
+    return [*range(0, last, STEP), last]

@@ -1,0 +1,1 @@
+"""What `train` and `test` add around BasicSR's pipelines: launching, resuming, signals and progress."""

@@ -1,0 +1,27 @@
+"""The command line that `train` and `test` share: BasicSR's flags."""
+
+import argparse
+from pathlib import Path
+
+from mat_arch.utils.parsers import command_parser
+
+
+def parse_arguments(command: str, description: str | None, *examples: str) -> argparse.Namespace:
+    parser = command_parser(command, description, *examples)
+    add = parser.add_argument
+    add("-opt", "--opt", type=Path, required=True, metavar="FILE", help="the option file (see docs/options.md)")
+    add(
+        "--force_yml",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="values that go over the file's, with colons between the levels of a key",
+    )
+    add("--launcher", choices=["none", "pytorch", "slurm"], default="none", help="torchrun is recognised without it")
+    resume = "continue from the newest sound checkpoint, if the run has one"
+    add("--auto_resume", action="store_true", help=resume if command == "train" else argparse.SUPPRESS)
+    debug = "run as debug_<name>, log every iteration, and save and validate every 8"
+    add("--debug", action="store_true", help=debug if command == "train" else argparse.SUPPRESS)
+    add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # Launchers also put it in the environment.
+    return parser.parse_args()

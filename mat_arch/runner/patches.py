@@ -1,0 +1,69 @@
+"""Every patch to BasicSR 1.4.2. Everything else extends it through its registries.
+
+While one of our commands runs a pipeline, it replaces these names in `basicsr.train` or `basicsr.test`:
+
+- `parse_options`, which runs code from YAML and `--force_yml`, and accepts mistyped keys;
+- `build_model`, because the loop has no hook between iterations, and `test_pipeline` returns no scores;
+- `load_resume_state`, which needs CUDA, unpickles code and has no fallback for a damaged file;
+- `copy_opt_file`, which records neither `base` nor `--force_yml`, and can leave half a file;
+- `create_train_val_dataloader`, whose sampler cannot resume within an epoch and ends some runs early;
+- `MessageLogger`, which trains on after a NaN loss, and loses the curves of a run with "debug" in its name.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+PATCHED_NAMES = {
+    "train": (
+        "parse_options",
+        "build_model",
+        "load_resume_state",
+        "copy_opt_file",
+        "create_train_val_dataloader",
+        "MessageLogger",
+    ),
+    "test": ("parse_options", "build_model"),
+}
+
+
+class _FunctionalTensor(ModuleType):
+    """Stands in for a module that torchvision has removed, and from which BasicSR imports one function."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "rgb_to_grayscale":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return import_module("torchvision.transforms.functional").rgb_to_grayscale
+
+
+def make_basicsr_importable() -> None:
+    """Let BasicSR import on current torchvision, without importing either."""
+    removed = "torchvision.transforms.functional_tensor"
+    sys.modules.setdefault(removed, _FunctionalTensor(removed))
+
+
+def run_pipeline(command: str, **replacements: Callable[..., Any]) -> None:
+    """Run BasicSR's `train` or `test` pipeline in the working directory, with a replacement for each patched name."""
+    module = import_module(f"basicsr.{command}")
+    originals = {name: getattr(module, name) for name in PATCHED_NAMES[command]}
+    vars(module).update({name: replacements[name] for name in originals})
+    # Any earlier call of `get_root_logger`, such as in a fork's constructor, would leave the run without a log file.
+    import_module("basicsr.utils.logger").initialized_logger.clear()
+    logger = logging.getLogger("basicsr")
+    logger.handlers.clear()
+    logger.addFilter(_applies_to_our_model)
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for the table of scores.
+            getattr(module, f"{command}_pipeline")(str(Path.cwd()))
+    finally:
+        vars(module).update(originals)
+
+
+def _applies_to_our_model(record: logging.LogRecord) -> bool:
+    """Drop BasicSR's warning that only SRModel takes several validation sets. MATModel is an SRModel."""
+    return "*only* supported by SRModel" not in str(record.msg)

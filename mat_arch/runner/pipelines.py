@@ -1,0 +1,102 @@
+"""The `train` and `test` commands: check everything, then run BasicSR's pipeline."""
+
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import yaml
+from basicsr.models import build_model
+from basicsr.utils import get_root_logger, set_random_seed
+
+from mat_arch.config.options import checked_options, for_basicsr, uses_our_model
+from mat_arch.config.substitutes import substitute_types
+from mat_arch.config.validation import Options
+from mat_arch.data.hold_out import HELD_OUT
+from mat_arch.data.preflight import check_datasets
+from mat_arch.errors import InputError
+from mat_arch.metrics.scores import score_table, write_scores
+from mat_arch.runner.launch import broadcast, launched
+from mat_arch.runner.patches import run_pipeline
+from mat_arch.runner.resume import lock_run_dir
+from mat_arch.runner.training import TrainingRun
+from mat_arch.utils.files import atomic_write
+from mat_arch.weights.fitting import fitted_weights
+
+
+def train(arguments: Namespace) -> str:
+    """Train under the working directory. Return the held-out scores before and after, if the run has any."""
+    resolved, net = checked_options(arguments, is_train=True)
+    opt = for_basicsr(resolved, is_train=True) | {"auto_resume": arguments.auto_resume}
+    notes = substitute_types(opt) + check_datasets(opt)
+    root = Path(opt["path"]["experiments_root"])
+    with launched(opt, arguments.launcher), lock_run_dir(root, opt["rank"]), ExitStack() as cleanup:
+        run = TrainingRun(opt, net, notes, cleanup)
+        resolved["manual_seed"] = opt["manual_seed"]
+        if uses_our_model(opt):
+            resolved["train"]["effective_batch"] = run.plan.batch
+        set_random_seed(opt["manual_seed"] + opt["rank"])
+        with run.saving_on_unreadable_data():
+            run_pipeline(
+                "train",
+                parse_options=lambda *_, **__: (opt, arguments),
+                build_model=run.build_model,
+                load_resume_state=lambda _: run.state,
+                copy_opt_file=lambda *_: _save_options(resolved, root, opt["rank"]),
+                create_train_val_dataloader=run.build_loaders,
+                MessageLogger=run.begin,
+            )
+        if run.stop.number:  # The signal came in the last iteration or validation.
+            sys.exit(128 + run.stop.number)
+        if HELD_OUT not in getattr(run.model, "scores", {}) or "pretrain_network_g" not in resolved["path"]:
+            return ""
+        start = build_model(opt | {"is_train": False, "path": {"param_key_g": "params"} | resolved["path"]})
+        start.validation(run.val_loaders[0], "start", None)
+    scores = {"Before": start.scores[HELD_OUT], "After": run.model.scores[HELD_OUT]}
+    return "" if opt["rank"] else score_table(scores, "Held out")
+
+
+def test(arguments: Namespace) -> str:
+    """Score weights under the working directory, write each image's scores, and return the table of means."""
+    resolved, net = checked_options(arguments, is_train=False)
+    opt = for_basicsr(resolved, is_train=False)
+    paths = opt["path"]
+    if "pretrain_network_g" not in paths:
+        raise InputError(
+            f"{arguments.opt}: path.pretrain_network_g is missing, and an untrained network is not worth scoring. "
+            "Add it, or --force_yml path:pretrain_network_g=WEIGHTS.pth"
+        )
+    weights = Path(paths["pretrain_network_g"])
+    fitted, _ = fitted_weights(net, weights, paths.get("param_key_g"), paths["strict_load_g"], complete=True)
+    paths["param_key_g"] = fitted.key  # BasicSR's own models would take `params`.
+    substitutions, notes = substitute_types(opt), check_datasets(opt)
+    set_random_seed(opt.setdefault("manual_seed", 0))
+    root, models = Path(paths["results_root"]), []
+
+    def build_and_keep_model(opt: Options) -> Any:
+        _save_options(resolved, root, opt["rank"])
+        broadcast(None)  # No rank may write into a folder that rank 0 has yet to archive.
+        for note in substitutions + notes:
+            get_root_logger().info(note)
+        models.append(build_model(opt))
+        return models[0]
+
+    with launched(opt, arguments.launcher), lock_run_dir(root, opt["rank"]):
+        run_pipeline("test", parse_options=lambda *_, **__: (opt, arguments), build_model=build_and_keep_model)
+    scores = getattr(models[0], "scores", None)
+    if opt["rank"] or not scores or "metrics" not in opt["val"]:
+        return ""
+    in_order = {dataset["name"]: scores[dataset["name"]] for dataset in opt["datasets"].values()}
+    write_scores(root / "scores.csv", in_order)
+    return "\n".join([score_table(in_order), *notes, f"Each image's scores are in {root / 'scores.csv'}"])
+
+
+def _save_options(resolved: Options, root: Path, rank: int) -> None:
+    """Write the resolved options to the run's `options.yml`, below the command line."""
+    if rank == 0:
+        command = " ".join(shlex.join(sys.argv[1:]).splitlines())
+        text = f"# Resolved from: {command}\n" + yaml.safe_dump(resolved, allow_unicode=True, sort_keys=False)
+        with atomic_write(root / "options.yml") as file:
+            file.write(text.encode(errors="replace"))

@@ -1,0 +1,45 @@
+"""Upscale image files and folders. They come out as they went in, only larger."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mat_arch.errors import exit_on_input_error
+from mat_arch.utils.parsers import command_parser
+from mat_arch.weights import DEFAULT_SCALE, for_scale
+
+_EXAMPLES = "photo.jpg -o big.png", "photos/ -o big/ --scale 2 --compare", "photos/ -o big/ --weights net_g_latest.pth"
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = command_parser("upscale", __doc__, *_EXAMPLES)
+    add = parser.add_argument
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, WebP, TIFF or BMP files, or folders of them")
+    add("-o", "--output", required=True, type=Path, metavar="OUT", help="an image's name for one file, else a folder")
+    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the package's own)")
+    add("--scale", type=int, metavar="S", help=f"2, 3 or 4 (default: {DEFAULT_SCALE}, or that of --weights)")
+    add("--tile", type=int, metavar="N", help="tiles of at most N × N pixels (default: only if memory is short)")
+    add("--self-ensemble", action="store_true", help="MAT+: a little better, at 8 times the work")
+    add(
+        "--format", choices=["png", "tif", "webp", "bmp", "jpg"], help="in a folder (default: the input's, JPEG as PNG)"
+    )
+    add("--compare", action="store_true", help="also write <output>.compare.png, with bicubic on the left")
+    add("--overwrite", action="store_true", help="replace existing outputs (default: keep them, and do the rest)")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    with exit_on_input_error():
+        weights = args.weights or for_scale(args.scale)
+        from mat_arch.upscale.jobs import plan_jobs  # After parsing, so that --help does not wait for torch.
+        from mat_arch.upscale.launch import run_jobs
+
+        jobs = plan_jobs(args.inputs, args.output, args.format, args.compare)
+        counts = run_jobs(jobs, weights, args.scale, args.tile, args.self_ensemble, args.overwrite)
+    if counts is not None:
+        kept = f", {counts['kept']} there already (--overwrite redoes them)" if counts["kept"] else ""
+        failed = f", {counts['failed']} failed" if counts["failed"] else ""
+        print(f"{args.output}: {counts['upscaled']} upscaled{kept}{failed}")
+        if failed:
+            sys.exit(1)

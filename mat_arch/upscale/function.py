@@ -1,0 +1,73 @@
+"""`upscale_image`: what the command does for a file, for an array or a PIL image."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from mat_arch.archs.mat_arch import MAT
+from mat_arch.errors import InputError
+from mat_arch.images.picture import from_pil
+from mat_arch.images.reading import check_image, check_size
+from mat_arch.upscale.upscaler import Upscaler
+from mat_arch.utils.devices import best_device
+from mat_arch.weights import DEFAULT_SCALE, FILES
+from mat_arch.weights.fitting import load
+
+AnyImage = TypeVar("AnyImage", np.ndarray, Image.Image)
+
+
+def upscale_image(
+    image: AnyImage,
+    weights: MAT | str | PathLike[str] = FILES[DEFAULT_SCALE],
+    *,
+    tile: int | None = None,
+    self_ensemble: bool | None = None,
+) -> AnyImage:
+    """`image`, enlarged by the network's scale, as the same kind of object.
+
+    An array is (H, W) or (H, W, C): grey or RGB, then perhaps straight alpha, as uint8, uint16, or floats in [0, 1].
+    A PIL image comes back upright, with its ICC profile. `weights` is a file or a name such as "MAT_light_x4" (the
+    default), which runs on the best device, or a network, which runs where it is. `tile` bounds a tile's side; without
+    it, tiles are used only if memory is short.
+    """
+    net = weights if isinstance(weights, MAT) else load(weights).to(best_device())
+    enlarge = Upscaler(net, tile)
+    with _evaluating(net, self_ensemble):
+        if isinstance(image, Image.Image):
+            check_image(image)
+            picture = from_pil(image)
+            if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
+                raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")
+            return replace(picture, pixels=enlarge(picture.pixels)).to_pil()
+        result = enlarge(_checked(image)).astype(image.dtype, copy=False)
+        return result[..., 0] if image.ndim == 2 else result
+
+
+def _checked(array: np.ndarray) -> np.ndarray:
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"image is a {type(array).__name__}. Give a NumPy array or a PIL image.")
+    if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 <= array.shape[2] <= 4):
+        raise InputError(f"image has the shape {array.shape}. Give (height, width) or (height, width, 1 to 4).")
+    check_size(array.shape[1], array.shape[0])
+    if array.dtype.kind == "u" and array.itemsize <= 2:
+        return np.atleast_3d(array.astype(array.dtype.newbyteorder("="), copy=False))
+    if array.dtype.kind != "f":
+        raise InputError(f"image has the type {array.dtype}. Give uint8, uint16, or floats in [0, 1].")
+    if not -0.5 <= array.min() <= array.max() <= 1.5:  # Resampling overshoots a little. 0 to 255 is a mistake.
+        raise InputError(f"image has floats from {array.min()} to {array.max()}. Scale them to [0, 1].")
+    return np.atleast_3d(array.astype(np.float32, copy=False))
+
+
+@contextmanager
+def _evaluating(net: MAT, self_ensemble: bool | None) -> Iterator[None]:
+    training, ensemble = net.training, net.self_ensemble
+    net.eval().self_ensemble = ensemble if self_ensemble is None else self_ensemble
+    try:
+        yield
+    finally:
+        net.train(training).self_ensemble = ensemble

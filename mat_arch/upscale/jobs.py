@@ -1,0 +1,118 @@
+"""Which file becomes which: names that mirror the inputs and never collide with each other or with an input."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from mat_arch.errors import InputError
+from mat_arch.images.finding import IMAGE_SUFFIXES, find_images
+
+LOSSLESS_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp")
+# Taken from a folder too, so that each is upscaled or refused by name, and none is passed over in silence.
+SUFFIXES = (*IMAGE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif", ".heic", ".heif", ".avif", ".jxl")
+
+
+class Job(NamedTuple):
+    """`targets` is the output, then the side-by-side picture if one is wanted. `fault` says why it cannot be done."""
+
+    source: Path
+    targets: tuple[Path, ...]
+    fault: str | None
+
+
+def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, compare: bool = False) -> list[Job]:
+    """A job for every image in `inputs`. The list is the same however many of them have been done."""
+    inputs = list(dict.fromkeys(inputs))
+    if output.suffix.lower() in SUFFIXES and not output.is_dir():
+        pairs = [_single(inputs, output, format)]
+    else:
+        pairs = list(_mirrored(inputs, output, format))
+    folder = next(path for path in pairs[0][1].absolute().parents if path.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):  # Now, and not after the network's work.
+        raise InputError(f"{output}: cannot write there, as {folder} is not a writable folder. Give another -o.")
+    protected = {_identity(source) for source, _ in pairs} - {None}
+    makers: dict[Path, Path] = {}
+    jobs = []
+    for source, target in pairs:
+        targets = (target, target.with_name(f"{target.name}.compare.png"))[: 1 + compare]
+        fault = None if source.exists() else "no such file or folder. Check the path."
+        for path in targets:
+            if _identity(path) in protected:
+                fault = f"its output would overwrite the input {path}. Give another -o."
+            elif makers.setdefault(path, source) != source:
+                fault = f"{makers[path]} is written to {path} too. Rename one of them."
+        jobs.append(Job(source, targets, fault))
+    return jobs
+
+
+def _single(inputs: list[Path], output: Path, format: str | None) -> tuple[Path, Path]:
+    if len(inputs) > 1 or inputs[0].is_dir():
+        raise InputError(f"{output} names one image, but the input is a folder or several files. Give -o a folder.")
+    if output.suffix.lower() not in IMAGE_SUFFIXES:
+        raise InputError(f"{output}: cannot write this format. Use one of {', '.join(IMAGE_SUFFIXES)}.")
+    if format is not None:
+        raise InputError(f"--format is for a folder: the suffix of {output} says its format. Leave one of them out.")
+    return inputs[0], output
+
+
+def _mirrored(inputs: list[Path], output: Path, format: str | None) -> Iterator[tuple[Path, Path]]:
+    if output.exists() and not output.is_dir():
+        raise InputError(f"{output} is a file with no image suffix. Give -o a folder, or a name such as big.png.")
+
+    @cache
+    def siblings(folder: Path) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path in folder.iterdir() if os.access(folder, os.R_OK) and folder.is_dir() else ():
+            if path.suffix.lower() in SUFFIXES:
+                found[_new_name(path, format).casefold()].append(path)
+        return found
+
+    for top, place in zip(inputs, _places(inputs), strict=True):
+        for source in _images_in(top, output) if top.is_dir() else [top]:
+            name = _new_name(source, format)
+            # Judged by the files beside it and not by the arguments, so that every run gives it the same name.
+            if name != source.name and set(siblings(source.parent)[name.casefold()]) - {source}:
+                name = source.name + Path(name).suffix
+            yield source, (output / place / source.relative_to(top)).with_name(name)
+
+
+def _new_name(source: Path, format: str | None) -> str:
+    if format is None and source.suffix.lower() in LOSSLESS_SUFFIXES:
+        return source.name
+    return f"{source.stem}.{format or 'png'}"
+
+
+def _places(inputs: list[Path]) -> list[Path]:
+    """Where each input goes in the output folder: under its name, and as much of its path as tells namesakes apart."""
+    if len(inputs) == 1 and inputs[0].is_dir():
+        return [Path()]
+    paths = [Path(os.path.normpath(path.absolute())) for path in inputs]
+    parents = defaultdict(list)
+    for path in paths:
+        parents[path.stem.casefold()].append(path.parent)
+    roots = {stem: os.path.commonpath(folders) for stem, folders in parents.items()}
+    return [path.relative_to(roots[path.stem.casefold()]) for path in paths]
+
+
+def _images_in(folder: Path, output: Path) -> list[Path]:
+    inside, result = folder.resolve(), output.resolve()
+    if inside == result:
+        raise InputError(f"{output} is the input folder, so results would pass for inputs. Give another -o.")
+    found = find_images(folder, SUFFIXES)
+    if result.is_relative_to(inside):  # Earlier results are not inputs.
+        found = [path for path in found if not path.parent.resolve().is_relative_to(result)]
+    if not found:
+        raise InputError(f"{folder}: no images in or below it ({', '.join(IMAGE_SUFFIXES)}). Check the path.")
+    return found
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for every name of a file: through links, and in any case where the file system ignores case."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -1,0 +1,1 @@
+"""Small helpers for devices, files, command lines and tables."""

@@ -1,0 +1,32 @@
+"""Rows of named values, as aligned text and as CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from mat_arch.utils.files import atomic_write
+
+Row = dict[str, Any]
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    """Return `rows` as a plain table, with the first column aligned to the left and the others to the right."""
+    cells = [{name: _cell(value) for name, value in row.items()} for row in rows]
+    return tabulate(cells, "keys", "plain", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    with atomic_write(path) as file:
+        file.write(text.getvalue().encode(errors="surrogateescape"))
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,128 @@
+"""Reading and writing weights. Nothing in a file is ever run as code."""
+
+import json
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+from mat_arch.errors import InputError
+from mat_arch.utils.files import atomic_write
+from mat_arch.weights import NAMES_HINT, locate
+
+FORMAT_VERSION = 1
+ENTRIES = ("params_ema", "params")  # BasicSR's names, the preferred one first.
+STAMP = "mat_arch"  # Our entry in a checkpoint, or in the metadata of a safetensors file: JSON in both.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # What DistributedDataParallel and torch.compile put before a key.
+
+State = dict[str, torch.Tensor]
+Config = dict[str, Any]
+
+
+class Weights(NamedTuple):
+    """A state dict, the constructor keys if the file stored them, and the entry that held it (None if bare)."""
+
+    state: State
+    config: Config | None
+    key: str | None
+
+
+def read_file(path: str | PathLike[str]) -> dict[str, Any]:
+    """The dictionary in a `torch.save` or safetensors file, with its tensors on the CPU."""
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Check the path.")
+    try:
+        content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # What a damaged file raises depends on where the damage is.
+        if isinstance(error, pickle.UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
+            raise InputError(
+                f"{path}: refused, because reading it would run pickled code ({name[1]}). "
+                "Ask its author for a plain state dict or a safetensors file."
+            ) from None
+        raise InputError(
+            f"{path}: cut off, damaged or not a checkpoint ({path.stat().st_size:,} bytes). Download or copy it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: holds a {type(content).__name__}, not a dictionary. Give a checkpoint.")
+    return content
+
+
+def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
+    """One state dict of a file, with wrappers' prefixes removed.
+
+    It is the entry `key`, by default `params_ema`. A file with only one of BasicSR's two entries, or a bare state
+    dict, serves for either.
+    """
+    if not locate(path).is_file():
+        raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
+    content = read_file(locate(path))
+    config = _stored_config(path, content.pop(STAMP, None))
+    if key is not None and key not in (*content, *ENTRIES):
+        raise InputError(f"{path}: has no entry {key!r}. Ask for 'params_ema' or 'params'.")
+    key = next((name for name in (key, *ENTRIES) if name in content), None)
+    state = content if key is None else content[key]
+    if not (state and isinstance(state, dict) and all(isinstance(value, torch.Tensor) for value in state.values())):
+        raise InputError(
+            f"{path}: holds no weights (its entries are {', '.join(map(str, list(content)[:5])) or 'none'}). "
+            "Give a file with 'params_ema', 'params' or a bare state dict, such as models/net_g_latest.pth."
+        )
+    return Weights({_WRAPPERS.sub("", str(name)): value for name, value in state.items()}, config, key)
+
+
+def write_checkpoint(path: str | PathLike[str], entries: Mapping[str, State], config: Config | None) -> None:
+    """Save state dicts as BasicSR does, atomically. A `config` is stored beside them, with the format's version."""
+    content: dict[str, Any] = {key: _plain(state) for key, state in entries.items()}
+    with atomic_write(Path(path)) as file:
+        torch.save(content if config is None else content | _stamp(config), file)
+
+
+def write_safetensors(path: str | PathLike[str], state: State, config: Config) -> None:
+    """Save one state dict and its configuration, atomically."""
+    with atomic_write(Path(path)) as file:
+        file.write(safetensors.torch.save(_plain(state), metadata=_stamp(config)))
+
+
+def _plain(state: State) -> State:
+    return {_WRAPPERS.sub("", name): value.detach().cpu().contiguous() for name, value in state.items()}
+
+
+def _stamp(config: Config) -> dict[str, str]:
+    return {STAMP: json.dumps({"format_version": FORMAT_VERSION, "config": config})}
+
+
+def _stored_config(path: str | PathLike[str], stamp: str | None) -> Config | None:
+    if stamp is None:
+        return None
+    try:
+        stored = json.loads(stamp)
+        if stored["format_version"] <= FORMAT_VERSION:
+            return dict(stored["config"])
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{path}: its stored configuration is damaged. Download or copy it again.") from None
+    raise InputError(f"{path}: written by a newer mat_arch (format {stored['format_version']}). Upgrade mat_arch.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        stamp = {name: text for name, text in (file.metadata() or {}).items() if name == STAMP}
+        return {name: file.get_tensor(name) for name in file.keys()} | stamp  # noqa: SIM118 (not a dict)
+
+
+def _read_pickle(path: Path) -> Any:
+    if zipfile.is_zipfile(path):  # torch.load does not compare the checksums that torch.save wrote.
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                if member.CRC:  # Zero if the writer turned checksums off.
+                    archive.read(member)
+    with warnings.catch_warnings(action="ignore"):  # torch advises unsafe ways to open a foreign file.
+        return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,107 @@
+"""Checking whether a file's weights fit a network, and building the network that they belong to."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mat_arch.archs.mat_arch import MAT
+from mat_arch.errors import InputError
+from mat_arch.studies.variant import MATVariant
+from mat_arch.weights import NAMES_HINT, locate
+from mat_arch.weights.checkpoints import Config, State, Weights, read_weights
+from mat_arch.weights.shapes import config_from_shapes, published_dilations
+
+_PUBLISHED_WINDOW_SIZES = [7, 9, 11], [13, 15, 17]
+
+
+def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> MAT:
+    """Return the network in a checkpoint or safetensors file, on the CPU and in eval mode.
+
+    `path` may also name the package's own weights, such as `MAT_light_x4`. `key` is the checkpoint's entry, by default
+    `params_ema`. `options` are constructor arguments that override the file's, such as `backend`, `self_ensemble`, or
+    the `dilations` of a file that stores no configuration.
+    """
+    state, config, _ = read_weights(path, key)
+    try:
+        config = config or config_from_shapes(state)
+    except (LookupError, ValueError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{path}: these are not the weights of a Multi-Range Attention Transformer, or their shapes do not show "
+            f"its configuration ({error!r}; the first key is {next(iter(state))!r}). Give a MAT checkpoint."
+        ) from None
+    try:
+        net = (MATVariant if "ffn" in config else MAT)(**config | options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: cannot build its network: {error}") from None
+    if differences := _compare_shapes(path, state, net.state_dict())[1]:
+        raise InputError(
+            f"{path}: these weights do not fit MAT: {_summarise(differences)}. If they belong to an edited network, "
+            "build that and load them into it."
+        )
+    net.load_state_dict(state)
+    return net.eval()
+
+
+def fitted_weights(
+    net: nn.Module, path: Path, key: str | None, strict: bool, complete: bool = False, resuming: bool = False
+) -> tuple[Weights, list[str]]:
+    """Return the weights in `path` that fit `net`, and a line for each difference between the two.
+
+    `strict` allows no difference, and `complete` no layer without weights. `resuming` means that the file is the run's.
+    """
+    if not locate(path).is_file():
+        raise InputError(
+            f"{path}: no such file. Point path.pretrain_network_g at the weights, or first train the run that makes "
+            f"them. {NAMES_HINT} docs/weights.md says where the authors' are."
+        )
+    weights, expected = read_weights(path, key), net.state_dict()
+    fitting, differences = _compare_shapes(path, weights.state, expected)
+    if weights.config or not resuming:
+        differences = _compare_configs(weights.config, getattr(net, "config", {})) + differences
+    if not fitting:
+        fix = "None of its weights fit. Give the weights of this network."
+    elif complete and len(fitting) < len(expected):
+        fix = "Part of the network would stay random. Make network_g and scale those of the weights."
+    elif strict and differences and resuming:
+        fix = "Put network_g back as it was, or start a run under another name."
+    elif strict and differences:
+        fix = "Make network_g match, or set path.strict_load_g to false to load what fits."
+    else:
+        return weights._replace(state=fitting), differences
+    raise InputError(f"{path} contradicts the options: {_summarise(differences)}. {fix}")
+
+
+def _compare_shapes(path: object, state: State, expected: State) -> tuple[State, list[str]]:
+    """Return the tensors of `state` that fit `expected`, and a line for each other. Raise InputError for a NaN."""
+    fitting, differences = {}, []
+    for name, wanted in expected.items():
+        if name not in state:
+            differences.append(f"{name} is missing from the file")
+        elif state[name].shape != wanted.shape:
+            shapes = f"{list(state[name].shape)}, not {list(wanted.shape)}"
+            differences.append(f"{name} is not loaded, as the file's {name.rpartition('.')[2]} is {shapes}")
+        elif not state[name].isfinite().all():
+            raise InputError(
+                f"{path}: {name} is not finite (NaN or infinity), so its training diverged. Use an earlier checkpoint."
+            )
+        else:
+            fitting[name] = state[name]
+    return fitting, differences + [f"{name} has no place in the network" for name in state if name not in expected]
+
+
+def _compare_configs(stored: Config | None, config: Config) -> list[str]:
+    """Return a line for each constructor argument that differs between a file and `network_g`."""
+    if stored:
+        differing = [name for name, value in config.items() if stored.get(name, value) != value]
+        return [f"{name} is {stored[name]} in the file and {config[name]} in network_g" for name in differing]
+    # Dilations leave no trace in a state dict, and the authors' files hold nothing else.
+    published = config.get("kernel_sizes") in _PUBLISHED_WINDOW_SIZES and published_dilations(config["kernel_sizes"])
+    if published and config["dilations"] != published:
+        return [f"dilations is {config['dilations']} in network_g, and a file without a record has {published}"]
+    return []
+
+
+def _summarise(differences: list[str]) -> str:
+    return "; ".join(differences[:3]) + (f", and {len(differences) - 3} more" if len(differences) > 3 else "")

@@ -1,3 +1,0 @@
-"""Importing BasicSR registers the datasets, so it comes before any of them."""
-
-import mat_arch.models  # noqa: F401
