@@ -104,7 +104,7 @@ class Upscaler:
         if self.net.config["num_in_ch"] == 1:
             return self.net(x[:, None])[:, 0].float()
         y = self.net(x.expand(1, 3, -1, -1))[0].float()
-        return y if len(x) == 3 else torch.tensordot(y.new_tensor([LUMA]), y, dims=1)
+        return y if len(x) == 3 else (y[0] * LUMA[0]).add_(y[1], alpha=LUMA[1]).add_(y[2], alpha=LUMA[2])[None]
 
 
 def _is_grey(pixels: np.ndarray) -> bool:

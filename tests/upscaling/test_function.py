@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 from PIL.ExifTags import Base
 
@@ -70,6 +71,12 @@ def test_grey_stored_as_rgb_comes_out_as_the_grey_image_does(alpha, tile):
     as_rgb = [0, 0, 0, 1][: 3 + alpha]
     expected = upscale_image(grey, random_net(), tile=tile)[..., as_rgb]
     np.testing.assert_array_equal(upscale_image(grey[..., as_rgb], random_net(), tile=tile), expected)
+
+
+def test_grey_works_under_autocast():
+    grey = noise(5, 3, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        np.testing.assert_array_equal(upscale_image(grey, filter_net()), doubled(grey))
 
 
 def test_one_coloured_pixel_is_enough_to_keep_the_colours():
