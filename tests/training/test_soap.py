@@ -157,3 +157,13 @@ def test_the_loss_is_the_mean_of_the_patches_errors():
     assert PatchRMSELoss(2)(output, target) == pytest.approx(2 * np.mean(errors), rel=1e-5)
     PatchRMSELoss()(target.requires_grad_(), target.detach()).backward()
     assert target.grad.eq(0).all()
+
+
+def test_a_flat_patch_can_count_by_its_peak_error():
+    target = torch.stack([torch.tensor([0.2, 0.5, 0.9]).view(3, 1, 1).expand(3, 8, 8), torch.rand(3, 8, 8)])
+    output = target.clone()
+    output[:, 0, 0, 0] += 0.1
+    textured = (0.1**2 / 192 + 1e-6) ** 0.5
+    assert PatchRMSELoss(flat_weight=3)(output, target) == pytest.approx((3 * 0.1 + textured) / 2, rel=1e-5)
+    PatchRMSELoss(flat_weight=3)(target.requires_grad_(), target.detach()).backward()
+    assert target.grad.eq(0).all()
