@@ -1,4 +1,4 @@
-"""The export command, judged by the libraries that read its files."""
+"""Tests of the export command, which read its files with the libraries that users would."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from tests.tiny import TINY
 
 
 def checkpoint(path, **changes):
-    """Returns the EMA network. Its position biases are large enough to matter."""
+    """Write a checkpoint and return its EMA network, whose position biases are large enough to matter."""
     torch.manual_seed(0)
     plain, ema = (MAT(**TINY | changes, upscale=3, backend="torch").eval() for _ in range(2))
     for name, parameter in ema.named_parameters():
@@ -36,7 +36,7 @@ def test_one_onnx_file_of_standard_operators_serves_every_size():
     main(["a.pth", "-o", "a.onnx"])
     model = onnx.load("a.onnx")
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
-    assert b".py" not in Path("a.onnx").read_bytes()  # no paths of this machine
+    assert b".py" not in Path("a.onnx").read_bytes()  # no installation paths
     session = runtime.InferenceSession("a.onnx")
     assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
     for batch, height, width in [(1, 1, 1), (1, 9, 20), (3, 50, 40), (1, 64, 64), (2, 101, 67), (1, 180, 320)]:

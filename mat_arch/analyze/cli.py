@@ -1,4 +1,4 @@
-"""The paper's analyses, for MAT and any other registered network. Each writes a picture, and its numbers as CSV."""
+"""Run the paper's analyses on MAT or any other registered network. Each writes a figure, and its numbers as CSV."""
 
 import argparse
 import re
@@ -24,9 +24,9 @@ _JOBS = {
 }
 
 
-def _whole(least: int, text: str) -> int:
-    if not (text.isdecimal() and int(text) >= least):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+def _min_int(minimum: int, text: str) -> int:
+    if not (text.isdecimal() and int(text) >= minimum):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer of {minimum} or more")
     return int(text)
 
 
@@ -40,10 +40,10 @@ def _parser() -> argparse.ArgumentParser:
     parser, (complexity, lam, erf, compare) = job_parsers("analyze", __doc__, _JOBS)
     add = complexity.add_argument
     add("-opt", "--opt", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="option files")
-    add("--sizes", type=_size, nargs="+", default=[(1280, 720)], metavar="WxH", help="of the output; default: 1280x720")
-    add("--runs", type=partial(_whole, 0), default=5, help="timed passes; 0 only counts; default: 5")
+    add("--sizes", type=_size, nargs="+", default=[(1280, 720)], metavar="WxH", help="output sizes; default: 1280x720")
+    add("--runs", type=partial(_min_int, 0), default=5, help="timed forward passes; 0 skips timing; default: 5")
     add("--precision", choices=["fp32", "tf32", "bf16", "fp16"], default="fp32")
-    add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as for train, in every file")
+    add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override a key in all files")
 
     for command in (lam, compare):
         command.add_argument("image", type=Path, help="an HR image")
@@ -52,9 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     lam.add_argument("--patch", type=int, nargs=2, metavar=("X", "Y"), help=f"the 16 × 16 patch's corner, {where}")
     compare.add_argument("--region", type=int, nargs=4, metavar=("X", "Y", "W", "H"), help=where)
     for command, size in ((lam, 64), (erf, 128)):
-        command.add_argument("--size", type=partial(_whole, 8), default=size, help=f"of the LR input; default: {size}")
+        command.add_argument("--size", type=partial(_min_int, 8), default=size, help=f"LR input side; default: {size}")
     for command in (lam, erf, compare):
-        kinds = "MAT's weights, or any network's option file"
+        kinds = "MAT weights, or an option file for any network"
         command.add_argument("--models", nargs="+", action="extend", required=True, metavar="MODEL", help=kinds)
     for command in (complexity, lam, erf, compare):
         add = command.add_argument
@@ -69,12 +69,12 @@ def _analyze(args: argparse.Namespace) -> "Report":
 
     if args.job == "complexity":
         return complexity.complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
-    trained = models.trained(args.models, args.labels)
+    loaded = models.load_trained(args.models, args.labels)
     if args.job == "lam":
-        return lam.lam(trained, args.image, args.patch, args.size)
+        return lam.lam(loaded, args.image, args.patch, args.size)
     if args.job == "erf":
-        return erf.erf(trained, args.images, args.size)
-    return compare.compare(trained, args.image, args.region)
+        return erf.erf(loaded, args.images, args.size)
+    return compare.compare(loaded, args.image, args.region)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from mat_arch.analyze.counting import count_multi_adds, count_parameters
-from mat_arch.analyze.models import name, untrained
+from mat_arch.analyze.models import assign_labels, build_untrained
 from mat_arch.analyze.report import Report
 from mat_arch.analyze.timing import describe_device, measure
 from mat_arch.config.components import build_or_raise
@@ -27,21 +27,21 @@ def complexity(
     overrides: Sequence[str] = (),
     labels: Sequence[str] | None = None,
 ) -> Report:
-    """A row for each option file and output size (width, height). With no `runs`, it only counts."""
+    """Return a report with a row for each option file and output size (width, height). `runs=0` skips the timing."""
     options = [read_options(file, overrides) for file in files]
-    subjects = [untrained(file, opt) for file, opt in zip(files, options, strict=True)]
-    name(subjects, files, labels)
+    models = [build_untrained(file, opt) for file, opt in zip(files, options, strict=True)]
+    assign_labels(models, files, labels)
     sizes = sorted(set(sizes), key=lambda size: size[0] * size[1])
     rows: list[Row] = []
     jobs = []
-    for file, opt, subject in zip(files, options, subjects, strict=True):
+    for file, opt, model in zip(files, options, models, strict=True):
         for width, height in sizes:
-            shape = height // subject.scale, width // subject.scale
+            shape = height // model.scale, width // model.scale
             if not all(shape):
-                raise InputError(f"--sizes {width}x{height} leaves {file} no input. Give {subject.scale} or more.")
-            count = build_or_raise(f"{file}, at {width}x{height}", partial(count_multi_adds, subject, *shape))
+                raise InputError(f"--sizes {width}x{height} leaves {file} no input. Give {model.scale} or more.")
+            count = build_or_raise(f"{file}, at {width}x{height}", partial(count_multi_adds, model, *shape))
             rows.append(
-                {"model": subject.label, "output": f"{width}x{height}", "parameters": count_parameters(subject)}
+                {"model": model.label, "output": f"{width}x{height}", "parameters": count_parameters(model)}
                 | {"multi_adds_g": round(count.total / 1e9, 3), "products_only_g": round(count.products / 1e9, 3)}
             )
             jobs.append(partial(measure, file, opt, *shape, runs, precision))
@@ -55,7 +55,7 @@ def complexity(
 
 
 def _draw(rows: list[Row], sizes: int, setting: str, figure: Figure) -> None:
-    """For each quantity, a group of bars for each size, with a bar for each model."""
+    """Draw a bar chart for each quantity, with a group for each size and a bar for each model."""
     keys, models = [key for key in AXES if key in rows[0]], len(rows) // sizes
     figure.set_size_inches(max(2.8, 0.25 * len(rows)) * len(keys), 2.8)
     for place, key in enumerate(keys, 1):

@@ -1,4 +1,4 @@
-"""Multi-Adds of any network, by the rule that gives the paper's figures."""
+"""Counting any network's parameters and Multi-Adds, by the rule that reproduces the paper's numbers."""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from mat_arch.analyze.models import AnalyzedModel
 from mat_arch.archs.mat_arch import Operations
 
-# What the paper counts beside the products, for each element of the operator's input.
+# The Multi-Adds that the paper counts for each input element of LayerNorm and softmax.
 _EXTRAS = {torch.ops.aten.native_layer_norm: 5, torch.ops.aten._softmax: 1, torch.ops.aten._safe_softmax: 1}
 
 
 class MultiAdds(NamedTuple):
-    """`products` are those of convolutions, linear layers and attention. `total` adds LayerNorms and softmaxes."""
+    """`products` counts convolutions, linear layers and attention. `total` adds LayerNorms and softmaxes."""
 
     products: int
     total: int
@@ -38,27 +38,27 @@ class _CountingOperations(Operations):
         return qkv[..., : qkv.shape[3] // 3]
 
 
-def count_parameters(subject: AnalyzedModel) -> int:
-    return sum(parameter.numel() for parameter in subject.parameters())
+def count_parameters(model: AnalyzedModel) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
-def count_multi_adds(subject: AnalyzedModel, height: int, width: int) -> MultiAdds:
-    """For one input of `height` × `width` pixels."""
-    shape = 1, subject.channels, height, width
+def count_multi_adds(model: AnalyzedModel, height: int, width: int) -> MultiAdds:
+    """Return the Multi-Adds of a forward pass on one input of `height` × `width` pixels."""
+    shape = 1, model.channels, height, width
     try:
-        return _count(subject, shape, "meta")  # Shapes alone, at no cost.
-    except RuntimeError:  # The network looks at its values, or keeps tensors that do not follow it to a device.
-        return _count(subject, shape, "cpu")
+        return _count(model, shape, "meta")  # The meta device computes only shapes, which is fast.
+    except RuntimeError:  # The network reads tensor values, or holds tensors that `.to()` does not move.
+        return _count(model, shape, "cpu")
 
 
-def _count(subject: AnalyzedModel, shape: Sequence[int], device: str) -> MultiAdds:
-    subject, ops = deepcopy(subject).to(device), _CountingOperations()
-    for module in subject.modules():
+def _count(model: AnalyzedModel, shape: Sequence[int], device: str) -> MultiAdds:
+    model, ops = deepcopy(model).to(device), _CountingOperations()
+    for module in model.modules():
         if hasattr(vars(module).get("ops"), "chain"):
             vars(module)["ops"] = ops
     formulas = {op: lambda x, *_, each=each, **__: 2 * each * math.prod(x) for op, each in _EXTRAS.items()}
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as mode:
-        subject(torch.zeros(shape, device=device))
+        model(torch.zeros(shape, device=device))
     counts = {op: flops // 2 for op, flops in mode.get_flop_counts().get("Global", {}).items()}
     products = sum(count for op, count in counts.items() if op not in _EXTRAS)
     return MultiAdds(products + ops.products, sum(counts.values()) + ops.products + ops.logits)

@@ -1,4 +1,4 @@
-"""The networks under study, from weights or from option files, behind one interface."""
+"""Loading the networks to analyze, from weights or from option files, behind one interface."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ from mat_arch.weights.fitting import fitted_weights, load
 
 
 class AnalyzedModel(nn.Module):
-    """A frozen network that takes any size. One for grey takes the channels of a colour image one by one.
+    """Wraps a frozen network so that it takes any input size. A grey network runs on each colour channel separately.
 
     The input is padded to a multiple of `window`, as BasicSR's SwinIRModel does.
     """
@@ -45,8 +45,8 @@ class AnalyzedModel(nn.Module):
         return y.reshape(batch, -1, *y.shape[2:])[:, :, : height * self.scale, : width * self.scale]
 
 
-def untrained(path: Path, opt: Options) -> AnalyzedModel:
-    """The `network_g` of the options that were read from `path`."""
+def build_untrained(path: Path, opt: Options) -> AnalyzedModel:
+    """Build the `network_g` of `opt` without loading weights. `path` is the option file that `opt` was read from."""
     try:
         described = validate(schema.Network, opt, allow_unknown=True)
         scale, keys = described.scale, described.network_g
@@ -61,25 +61,25 @@ def untrained(path: Path, opt: Options) -> AnalyzedModel:
     return AnalyzedModel(opt.get("name") or path.stem, net, scale, channels, window)
 
 
-def trained(sources: Sequence[str], labels: Sequence[str] | None = None) -> list[AnalyzedModel]:
-    """The networks of one figure, on the best device. A source is MAT's weights, or any network's option file."""
-    subjects = [_from_options(Path(s)) if Path(s).suffix in (".yml", ".yaml") else _from_weights(s) for s in sources]
-    for subject, source in zip(subjects, sources, strict=True):
-        if subject.scale != subjects[0].scale:
+def load_trained(sources: Sequence[str], labels: Sequence[str] | None = None) -> list[AnalyzedModel]:
+    """Load models of one scale onto the best device. A source is MAT weights, or an option file for any network."""
+    models = [_from_options(Path(s)) if Path(s).suffix in (".yml", ".yaml") else _from_weights(s) for s in sources]
+    for model, source in zip(models, sources, strict=True):
+        if model.scale != models[0].scale:
             raise InputError(
-                f"{source} is ×{subject.scale}, and {sources[0]} is ×{subjects[0].scale}. Give models of one scale."
+                f"{source} is ×{model.scale}, and {sources[0]} is ×{models[0].scale}. Give models of one scale."
             )
-    name(subjects, sources, labels)
-    return [subject.to(best_device()) for subject in subjects]
+    assign_labels(models, sources, labels)
+    return [model.to(best_device()) for model in models]
 
 
-def name(subjects: Sequence[AnalyzedModel], sources: Sequence[object], labels: Sequence[str] | None) -> None:
-    """Give the subjects `labels`, or without them tell apart those that have the same name."""
-    if labels is not None and len(labels) != len(subjects):
-        raise InputError(f"--labels has {len(labels)} names for {len(subjects)} models. Give one for each.")
-    own = [subject.label for subject in subjects]
-    for i, subject in enumerate(subjects):
-        subject.label = labels[i] if labels else own[i] if own.count(own[i]) == 1 else str(sources[i])
+def assign_labels(models: Sequence[AnalyzedModel], sources: Sequence[object], labels: Sequence[str] | None) -> None:
+    """Set the models' labels to `labels`. Without them, label models that share a name by their sources."""
+    if labels is not None and len(labels) != len(models):
+        raise InputError(f"--labels has {len(labels)} names for {len(models)} models. Give one for each.")
+    defaults = [model.label for model in models]
+    for i, model in enumerate(models):
+        model.label = labels[i] if labels else defaults[i] if defaults.count(defaults[i]) == 1 else str(sources[i])
 
 
 def _from_weights(source: str) -> AnalyzedModel:
@@ -89,17 +89,17 @@ def _from_weights(source: str) -> AnalyzedModel:
 
 
 def _from_options(path: Path) -> AnalyzedModel:
-    """A training file stands for the end of its run: its own `pretrain_network_g` is where that began."""
+    """Load an option file's model. For a training file, use its run's latest weights, not `pretrain_network_g`."""
     opt = read_options(path)
-    subject, paths = untrained(path, opt), opt.get("path") or {}
+    model, paths = build_untrained(path, opt), opt.get("path") or {}
     weights: Any
     if opt.get("train"):
-        weights = Path("experiments", subject.label, "models", "net_g_latest.pth")
+        weights = Path("experiments", model.label, "models", "net_g_latest.pth")
         if not weights.is_file():
             raise InputError(f"{weights}: no such file. First run `python -m mat_arch.train -opt {path}`.")
     elif not (weights := paths.get("pretrain_network_g")):
         raise InputError(f"{path}: path.pretrain_network_g is missing. Add it, to name the network's weights.")
     key, strict = None if opt.get("train") else paths.get("param_key_g"), paths.get("strict_load_g") is not False
-    fitted, _ = fitted_weights(subject.net, Path(weights).expanduser(), key, strict, complete=True)
-    subject.net.load_state_dict(fitted.state)
-    return subject
+    fitted, _ = fitted_weights(model.net, Path(weights).expanduser(), key, strict, complete=True)
+    model.net.load_state_dict(fitted.state)
+    return model

@@ -1,4 +1,4 @@
-"""What every analysis gives: rows of numbers and a figure."""
+"""`Report`, the table and figure that every analysis returns, and helpers for drawing the figure."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ class Report(NamedTuple):
     draw: Callable[[Figure], None]
 
     def save(self, picture: Path) -> None:
-        """The figure, and the rows beside it as CSV."""
+        """Write the figure to `picture`, and the rows to a CSV file of the same name."""
         write_csv(picture.with_suffix(".csv"), self.rows)
         with rc_context(STYLE), atomic_write(picture) as file:
             figure = Figure(layout="compressed")
@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 
 def check_output(picture: Path, overwrite: bool) -> None:
-    """Refuse, before the work, what `Report.save` could not or should not write."""
+    """Raise an error before the analysis runs if `Report.save` could not, or should not, write to `picture`."""
     if picture.suffix.lower() not in FORMATS or picture.is_dir():
         raise InputError(f"{picture}: not a picture's name. Give a file that ends in one of {', '.join(FORMATS)}.")
     for path in (picture, picture.with_suffix(".csv")):
@@ -44,14 +44,14 @@ def check_output(picture: Path, overwrite: bool) -> None:
     TemporaryFile(dir=picture.parent).close()
 
 
-def panels(figure: Figure, count: int) -> Sequence[Axes]:
-    """Square places for images, four to a row."""
+def add_panels(figure: Figure, count: int) -> Sequence[Axes]:
+    """Add `count` axes for square images to `figure`, four to a row, and return them."""
     columns = min(count, 4)
     rows = -(-count // columns)
     figure.set_size_inches(PANEL * columns + 0.8, (PANEL + 0.9) * rows)
     return [figure.add_subplot(rows, columns, i + 1, xticks=[], yticks=[]) for i in range(count)]
 
 
-def mark(axes: Axes, left: float, top: float, width: float, height: float, colour: str, **style: Any) -> None:
-    """Outline pixels of the image on `axes`."""
+def draw_box(axes: Axes, left: float, top: float, width: float, height: float, colour: str, **style: Any) -> None:
+    """Draw a rectangle around the given pixels of the image on `axes`."""
     axes.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, fill=False, edgecolor=colour, **style))

@@ -1,4 +1,4 @@
-"""Latency and peak memory. Each measurement has a process of its own, so that none inherits another's memory."""
+"""Measuring latency and peak memory. Each measurement runs in a new process, so that none inherits another's memory."""
 
 import multiprocessing
 import time
@@ -13,13 +13,13 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from mat_arch.analyze.models import untrained
+from mat_arch.analyze.models import build_untrained
 from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 from mat_arch.utils.devices import autocast, best_device, cuda_math, is_out_of_memory
 
-WARM_UP = 64  # the side of an input that only loads the kernels
-POLL = 0.001  # seconds between two looks at the process's memory
+WARM_UP_SIDE = 64  # The warm-up pass only loads the kernels, so its input is small.
+POLL_SECONDS = 0.001  # How often the process's memory is sampled.
 
 
 class Cost(NamedTuple):
@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def measure(path: Path, opt: Options, height: int, width: int, runs: int, precision: str) -> Cost | None:
-    """The median of `runs` passes over one input of that size, or None if memory runs out."""
+    """Return the median latency of `runs` forward passes and the peak memory, or None if memory runs out."""
     context = multiprocessing.get_context("spawn" if psutil.WINDOWS else "forkserver")
     context.set_forkserver_preload([__name__, "basicsr"])
     with ProcessPoolExecutor(1, context) as pool:
@@ -54,43 +54,43 @@ def describe_device() -> str:
 
 def _measure(path: Path, opt: Options, size: tuple[int, int], runs: int, precision: str) -> Cost:
     device = best_device()
-    subject = untrained(path, opt).to(device)
+    model = build_untrained(path, opt).to(device)
 
     def timed(*size: int) -> float:
-        x = torch.rand(1, subject.channels, *size, device=device)
+        x = torch.rand(1, model.channels, *size, device=device)
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        subject(x)
+        model(x)
         torch.get_device_module(device).synchronize()
         return time.perf_counter() - start
 
     with torch.inference_mode(), cuda_math(precision), autocast(device, precision):
-        timed(WARM_UP, WARM_UP)
+        timed(WARM_UP_SIDE, WARM_UP_SIDE)
         peak = (_cuda_peak if device.type == "cuda" else resident_peak)(lambda: timed(*size))
         return Cost(median(timed(*size) for _ in range(runs)), peak)
 
 
-def _cuda_peak(work: Callable[[], object]) -> int:
+def _cuda_peak(function: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
-    work()
+    function()
     return torch.cuda.max_memory_allocated()
 
 
-def resident_peak(work: Callable[[], object]) -> int:
-    """The most that the process grows by during `work`. Torch's own statistics would miss the Numba kernels' memory."""
+def resident_peak(function: Callable[[], object]) -> int:
+    """Return the peak growth of resident memory while `function` runs. torch's statistics would miss Numba's arrays."""
     process, done = psutil.Process(), Event()
     before = process.memory_info().rss
 
     def watch() -> int:
         peak = before
-        while not done.wait(POLL):
+        while not done.wait(POLL_SECONDS):
             peak = max(peak, process.memory_info().rss)
         return max(peak, process.memory_info().rss)
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
         try:
-            work()
+            function()
         finally:
             done.set()
     return watcher.result() - before

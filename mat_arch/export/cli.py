@@ -12,8 +12,8 @@ def main(argv: list[str] | None = None) -> None:
     parser = command_parser("export", __doc__, *_EXAMPLES)
     add = parser.add_argument
     add("weights", type=Path, metavar="WEIGHTS", help="a .pth or .safetensors file, or MAT_light_x2, _x3 or _x4")
-    add("-o", "--output", required=True, type=Path, metavar="F", help="ends in .onnx, .safetensors or .pth")
-    add("--key", help="the checkpoint's entry (default: params_ema, or else params)")
+    add("-o", "--output", required=True, type=Path, metavar="F", help="the .onnx, .safetensors or .pth to write")
+    add("--key", help="the checkpoint entry to export (default: params_ema, or else params)")
     add("--half", action="store_true", help="store safetensors in fp16, at half the size")
     add("--overwrite", action="store_true", help="replace F if it exists")
     args = parser.parse_args(argv)

@@ -1,4 +1,4 @@
-"""Taking weights elsewhere: ONNX, safetensors, and the authors' `.pth`."""
+"""Exporting weights as ONNX, safetensors or the authors' `.pth`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ SUFFIXES = (".onnx", ".safetensors", ".pth")
 
 
 def export(weights: Path, output: Path, key: str | None = None, half: bool = False, overwrite: bool = False) -> str:
-    """Write the entry `key` of `weights` in the format of `output`'s suffix. Returns a line about the result."""
+    """Write the entry `key` of `weights` in the format of `output`'s suffix, and return a one-line summary."""
     suffix = output.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{output}: cannot tell the format from this suffix. Use one of {', '.join(SUFFIXES)}.")
@@ -26,9 +26,9 @@ def export(weights: Path, output: Path, key: str | None = None, half: bool = Fal
     if output.exists() and not overwrite:
         raise InputError(f"{output} exists. Give --overwrite, or another -o.")
     if suffix == ".onnx":
-        return _onnx(net, output)
+        return _export_onnx(net, output)
     if suffix == ".pth":
-        return _pth(net, output)
+        return _export_pth(net, output)
     state = (net.half() if half else net).state_dict()
     if not all(value.isfinite().all() for value in state.values()):
         raise InputError(f"{weights}: has values too large for 16 bits. Leave out --half.")
@@ -36,7 +36,7 @@ def export(weights: Path, output: Path, key: str | None = None, half: bool = Fal
     return f"×{net.upscale}, with its configuration"
 
 
-def _onnx(net: MAT, output: Path) -> str:
+def _export_onnx(net: MAT, output: Path) -> str:
     try:
         from mat_arch.export.onnx_model import write_onnx
     except ImportError as error:
@@ -47,11 +47,11 @@ def _onnx(net: MAT, output: Path) -> str:
     return f"×{net.upscale}, from (batch, {net.config['num_in_ch']}, height, width) in [0, 1]"
 
 
-def _pth(net: MAT, output: Path) -> str:
-    """Both entries get the chosen weights, so that the file gives the same result whichever one a tool reads."""
+def _export_pth(net: MAT, output: Path) -> str:
+    """Write the weights as both params and params_ema, so that the result is the same whichever a tool reads."""
     state, published = net.state_dict(), False
     with suppress(KeyError):
         published = MAT(**config_from_shapes(state), backend="torch").config == net.config
     write_checkpoint(output, dict.fromkeys(ENTRIES, state), None if published else net.config)
-    note = "" if published else ". Its shapes do not tell its configuration, so that is stored too"
+    note = "" if published else ". The configuration is stored too, as it cannot be inferred from the shapes"
     return f"×{net.upscale}, as params and params_ema{note}"

@@ -1,4 +1,4 @@
-"""The network as one ONNX graph of standard operators, for any batch, height and width.
+"""Exporting the network as one ONNX graph of standard operators, for any batch size, height and width.
 
 torch's exporter is slow on the attention's index arithmetic. So the network is traced with a placeholder for each
 attention, each distinct attention is traced once, and ONNX's inliner puts them together.
@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx
 import onnx.inliner
-import onnxscript  # noqa: F401 (torch's exporter needs it: fail before the work, not in it)
+import onnxscript  # noqa: F401 (torch's exporter needs it: fail early if it is missing)
 import torch
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
@@ -23,11 +23,11 @@ from mat_arch.utils.files import atomic_write
 from mat_arch.weights.checkpoints import STAMP
 
 OPSET = 18  # The oldest that torch's exporter writes.
-DOMAIN = "mat_arch"  # Of the placeholders. None is left in the file.
+DOMAIN = "mat_arch"  # The ONNX domain of the placeholders. None is left in the file.
 
 
 class Attention(nn.Module):
-    """`multi_range_attention` with everything but its tensors fixed."""
+    """Calls `multi_range_attention` with its non-tensor arguments fixed."""
 
     def __init__(self, settings: Sequence[Any]) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Attention(nn.Module):
 
 
 def write_onnx(net: MAT, path: Path) -> None:
-    """`net` is on the torch back end, and is of no use afterwards."""
+    """Write `net`, which must use the torch back end, to `path`. This replaces its attention, so do not reuse it."""
     distinct: list[tuple[Any, ...]] = []
 
     def placeholder(qkv: Tensor, biases: list[Tensor], *settings: Any) -> Tensor:
@@ -56,19 +56,19 @@ def write_onnx(net: MAT, path: Path) -> None:
     for index, settings in enumerate(distinct):
         model.functions.append(_as_function(_trace(Attention(settings), example, (0, 1, 2)), f"attention{index}"))
     model = onnx.inliner.inline_local_functions(model)
-    _label(model, net)
+    _set_metadata(model, net)
     onnx.checker.check_model(model)
     with atomic_write(path) as file:
         file.write(model.SerializeToString())
 
 
 def _trace(module: nn.Module, example: tuple[Any, ...], axes: Sequence[int]) -> onnx.ModelProto:
-    """`axes` of the first argument are free."""
-    free = torch.export.ShapesCollection()
-    free[example[0]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    """Export `module` to ONNX, with `axes` of its first argument dynamic."""
+    dynamic = torch.export.ShapesCollection()
+    dynamic[example[0]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.export.export(module.eval(), example, dynamic_shapes=free, strict=False)
+        traced = torch.export.export(module.eval(), example, dynamic_shapes=dynamic, strict=False)
         program = torch.onnx.export(
             traced, dynamo=True, opset_version=OPSET, input_names=["input"], output_names=["output"], verbose=False
         )
@@ -87,8 +87,8 @@ def _as_function(model: onnx.ModelProto, name: str) -> onnx.FunctionProto:
     return onnx.helper.make_function(DOMAIN, name, inputs, ["output"], [*constants, *graph.node], model.opset_import)
 
 
-def _label(model: onnx.ModelProto, net: MAT) -> None:
-    """Readable names for the axes, the configuration, and no mention of the placeholders."""
+def _set_metadata(model: onnx.ModelProto, net: MAT) -> None:
+    """Name the dynamic axes, store the configuration, and remove the placeholders' opset."""
     for value, factor in ((model.graph.input[0], ""), (model.graph.output[0], f"{net.upscale}*")):
         batch, _, height, width = value.type.tensor_type.shape.dim
         batch.dim_param, height.dim_param, width.dim_param = "batch", f"{factor}height", f"{factor}width"

@@ -1,1 +1,1 @@
-"""Finding, reading, writing, resizing and degrading images. Nothing here needs torch or BasicSR."""
+"""Finding, reading, writing and resizing images. Nothing here needs torch or BasicSR."""

@@ -13,13 +13,13 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def png_shape(head: bytes | memoryview) -> tuple[int, int, int]:
-    """Height, width and channels (1 or 3) from the first 26 bytes of a PNG."""
+    """Return the height, width and channels (1 or 3) from the first 26 bytes of a PNG."""
     width, height, _, colour_type = struct.unpack_from(">IIBB", head, len(_PNG_START))
     return height, width, 3 if colour_type & 2 else 1
 
 
 def peek_size(file: BinaryIO) -> Size | None:
-    """The size in an image's header. None if it takes decoding to tell that the file is whole."""
+    """Return the size in an image's header, or None if only decoding can tell whether the file is complete."""
     try:
         head = file.read(26)
         if head.startswith(_PNG_START):  # Pillow takes several times as long, and a set has 65,000 of these.

@@ -7,18 +7,18 @@ SCALES = (2, 3, 4)
 
 
 def benchmark_folders(out: Path, scale: int) -> tuple[Path, Path]:
-    """HR and LR."""
+    """Return the HR folder and the LR folder of a test set."""
     return out / f"GTmod{scale}", out / f"LRbicx{scale}"
 
 
 def training_lmdb(out: Path, scale: int) -> Path:
-    """Scale 1 is the HR database, which serves all the others."""
+    """Return the path of the training LMDB for `scale`. Scale 1 is the HR database, which all scales share."""
     name = out.resolve().name if out.name in ("", "..") else out.name
     return out / f"{name}_train_{'HR' if scale == 1 else f'LR_bicubic_X{scale}'}_sub.lmdb"
 
 
 def prepare_command(roots: list[Path], scale: int) -> str | None:
-    """The command that writes this HR root and perhaps LR root, if there is one. The user fills in HR_DIR."""
+    """Return the `prepare` command that creates `roots` (HR, then optionally LR), or None. HR_DIR is a placeholder."""
     out = roots[0].parent
     if roots == [*benchmark_folders(out, scale)][: len(roots)]:
         kind, flags = "benchmark", "" if scale in SCALES else f" --scale {scale}"

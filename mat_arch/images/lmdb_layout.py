@@ -20,26 +20,26 @@ def source_of(key: str) -> str:
 
 
 def open_lmdb(root: Path, **flags: Any) -> lmdb.Environment:
-    """Refuses a database that was copied in part, since reading past its end would kill the process."""
+    """Open an LMDB. Raise InputError if it is truncated, since reading past its end would crash the process."""
     try:
         environment = lmdb.open(os.fspath(root), **flags)
     except lmdb.InvalidError as error:
         raise damaged_lmdb(root, error) from None
     except lmdb.Error as error:
         raise InputError(f"{root} cannot be opened as an LMDB: {error}") from None
-    if (root / "data.mdb").stat().st_size < full_length(environment):
+    if (root / "data.mdb").stat().st_size < required_size(environment):
         environment.close()
         raise damaged_lmdb(root, "data.mdb is cut short")
     return environment
 
 
-def full_length(environment: lmdb.Environment) -> int:
-    """The bytes that data.mdb needs for every page, used or free."""
+def required_size(environment: lmdb.Environment) -> int:
+    """Return the size in bytes that data.mdb needs to hold every page, used or free."""
     return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
 def read_index(root: Path) -> dict[str, Size]:
-    """The keys and sizes that an LMDB lists, in lines such as `0001_s001.png (480,480,3) 1`."""
+    """Return the image size for each key in meta_info.txt, whose lines look like `0001_s001.png (480,480,3) 1`."""
     sizes = {}
     for line in read_lines(root / INDEX):
         if not (match := _INDEX_LINE.fullmatch(line)):

@@ -1,4 +1,4 @@
-"""An image as upright pixels with what says how to show them, and its conversion from Pillow's modes."""
+"""`Picture`, which holds an image's pixels and metadata, and its conversion from Pillow's modes."""
 
 import io
 from contextlib import suppress
@@ -17,13 +17,13 @@ _GREY_16 = ("I;16", "I;16L", "I;16B", "I;16N")
 
 @dataclass(frozen=True)
 class Picture:
-    """`pixels` is (H, W, C) and upright. C is 1 (grey), 2 (grey, alpha), 3 (RGB) or 4 (RGB, straight alpha)."""
+    """Upright (H, W, C) pixels with metadata. C is 1 (grey), 2 (grey, alpha), 3 (RGB) or 4 (RGB, straight alpha)."""
 
     pixels: np.ndarray
     icc: bytes | None = None
     exif: bytes = b""
     dpi: tuple[float, float] | None = None
-    png_colour: dict[bytes, bytes] = field(default_factory=dict)  # PNG's chunks for gamma and primaries, unread
+    png_colour: dict[bytes, bytes] = field(default_factory=dict)  # PNG's raw chunks for gamma and primaries
 
     def to_pil(self) -> Image.Image:
         image = Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels)
@@ -35,28 +35,28 @@ def has_alpha(pixels: np.ndarray) -> bool:
     return pixels.shape[2] in (2, 4)
 
 
-def white(pixels: np.ndarray) -> int:
-    """The value of white, and of opaque."""
+def max_value(pixels: np.ndarray) -> int:
+    """Return the value that means white, or opaque, in the dtype of `pixels`."""
     return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
 
 
-def from_pil(image: Image.Image, deep: np.ndarray | None = None) -> Picture:
-    """`deep` stands in for the image's pixels where they have 16 bits in several channels, which Pillow cannot hold."""
+def from_pil(image: Image.Image, pixels16: np.ndarray | None = None) -> Picture:
+    """Convert a PIL image. `pixels16` replaces its pixels for multi-channel 16-bit data, which Pillow cannot hold."""
     key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *_GREY_16) else None
-    if key is not None and deep is None and image.format == "PNG" and (file := getattr(image, "fp", None)):
-        key = _key_as_decoded(key, image.mode, png_depth(file))
+    if key is not None and pixels16 is None and image.format == "PNG" and (file := getattr(image, "fp", None)):
+        key = _key_in_8_bits(key, image.mode, png_depth(file))
     image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
     icc = image.info.get("icc_profile")
     if image.mode in ("CMYK", "LAB"):
         converted = to_srgb(image)
         pixels, icc = np.asarray(converted), converted.info.get("icc_profile")
     else:
-        pixels = np.atleast_3d(_pixels(image) if deep is None else deep)
+        pixels = np.atleast_3d(_to_array(image) if pixels16 is None else pixels16)
     if key is not None and not has_alpha(pixels):
         opaque = (pixels != key).any(axis=2, keepdims=True)
-        pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * white(pixels)])
-    orientation, exif = _exif(image)
-    return upright(Picture(pixels, icc, exif, _dpi(image)), orientation)
+        pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
+    orientation, exif = _split_exif(image)
+    return apply_orientation(Picture(pixels, icc, exif, _read_dpi(image)), orientation)
 
 
 def png_depth(file: IO[bytes]) -> int:
@@ -65,15 +65,15 @@ def png_depth(file: IO[bytes]) -> int:
     return file.read(1)[0]
 
 
-def _key_as_decoded(key: Any, mode: str, depth: int) -> Any:
+def _key_in_8_bits(key: Any, mode: str, depth: int) -> Any:
     """Convert a PNG's transparent colour to 8 bits wherever Pillow converts the pixels."""
     if mode in ("1", "L") and key < 2**depth:  # Newer Pillows have scaled it already, which puts it past this bound.
         return key * 255 // (2**depth - 1)
     return np.right_shift(key, 8) if (mode, depth) == ("RGB", 16) else key
 
 
-def upright(picture: Picture, orientation: int) -> Picture:
-    """`picture` as its EXIF orientation says to show it."""
+def apply_orientation(picture: Picture, orientation: int) -> Picture:
+    """Return `picture` rotated and flipped as the EXIF `orientation` says."""
     pixels, dpi = picture.pixels, picture.dpi
     if orientation in (5, 6, 7, 8):
         pixels, dpi = pixels.swapaxes(0, 1), dpi and (dpi[1], dpi[0])
@@ -85,7 +85,7 @@ def upright(picture: Picture, orientation: int) -> Picture:
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
-    """The same colours in sRGB, through the image's profile if it has one."""
+    """Convert `image` to sRGB, through its ICC profile if it has one."""
     icc = image.info.get("icc_profile")
     if not icc or image.mode == "LAB":
         return image.convert("RGB")
@@ -97,7 +97,7 @@ def to_srgb(image: Image.Image) -> Image.Image:
     return converted
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
+def _to_array(image: Image.Image) -> np.ndarray:
     if image.mode in _GREY_16:
         return np.asarray(image).astype(np.uint16)
     if image.mode in ("I", "F"):
@@ -110,8 +110,8 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return np.asarray(image if mode == image.mode else image.convert(mode))
 
 
-def _exif(image: Image.Image) -> tuple[int, bytes]:
-    """The orientation, and the EXIF without it and without the old size. Viewers ignore broken EXIF, and so do we."""
+def _split_exif(image: Image.Image) -> tuple[int, bytes]:
+    """Return the orientation, and the EXIF without the orientation and size. Ignore broken EXIF, as viewers do."""
     orientation, rest = 1, b""
     with suppress(Exception):
         orientation = image.getexif().get(Base.Orientation, 1)
@@ -125,8 +125,8 @@ def _exif(image: Image.Image) -> tuple[int, bytes]:
     return orientation, rest
 
 
-def _dpi(image: Image.Image) -> tuple[float, float] | None:
-    """It also carries the shape of a pixel, which in a fax or a scan is not square."""
+def _read_dpi(image: Image.Image) -> tuple[float, float] | None:
+    """Return the (x, y) DPI, if any. It also carries the pixel aspect ratio, which is not 1 in faxes and some scans."""
     x, y = map(float, image.info.get("dpi", (0, 0)))
     across, down = image.info.get("aspect", (0, 0))
     if across and across != down:

@@ -1,4 +1,4 @@
-"""Image files to pictures. Pillow decodes them, and OpenCV the 16-bit colour that Pillow would cut to 8 bits."""
+"""Reading image files. Pillow decodes them, except for 16-bit colour, which it would reduce to 8 bits."""
 
 import io
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from mat_arch.errors import InputError
-from mat_arch.images.picture import Picture, from_pil, png_depth, upright
+from mat_arch.images.picture import Picture, apply_orientation, from_pil, png_depth
 
-MAX_PIXELS = 150_000_000  # Of an input. Below the 179 million at which Pillow refuses to open one.
-FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")  # Not all of Pillow's: some start other programs.
+MAX_PIXELS = 150_000_000  # The largest input. Pillow refuses to open images above 179 million pixels.
+FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")  # Some of Pillow's other formats start external programs.
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 _PNG_GREY, _PNG_GREY_ALPHA = 0, 4  # Colour types, which follow the bit depth in the header.
 _MP_ENTRIES = 0xB002
@@ -24,8 +24,8 @@ _MP_ENTRIES = 0xB002
 
 @contextmanager
 def open_image(source: Path | bytes) -> Iterator[Image.Image]:
-    """A file's one image, checked but not yet decoded. Whatever goes wrong in decoding it becomes an InputError."""
-    # Given a name, Pillow would map a TIFF into memory.
+    """Open and check an image without decoding it. Decoding errors inside the `with` block become InputError."""
+    # Pass a file object: given a path, Pillow would memory-map a TIFF.
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
         try:
             image = Image.open(file, formats=FORMATS)
@@ -34,7 +34,7 @@ def open_image(source: Path | bytes) -> Iterator[Image.Image]:
         except (InputError, MemoryError):
             raise
         except Image.DecompressionBombError:
-            raise InputError(f"it is past the limit of {MAX_PIXELS:,} pixels. Cut it into parts.") from None
+            raise InputError(f"it exceeds the limit of {MAX_PIXELS:,} pixels. Cut it into parts.") from None
         except UnidentifiedImageError:
             raise InputError("not a PNG, JPEG, WebP, TIFF, BMP or GIF that can be read. Save it as PNG.") from None
         except Exception as error:  # Each decoder has errors of its own.
@@ -42,7 +42,7 @@ def open_image(source: Path | bytes) -> Iterator[Image.Image]:
 
 
 def read_bgr(content: bytes, name: object, keep_grey: bool = False) -> np.ndarray:
-    """Decode an image as BasicSR's datasets hold it: (H, W, 3) uint8 BGR, without alpha. An error calls it `name`.
+    """Decode an image to the format of BasicSR's datasets: (H, W, 3) uint8 BGR, without alpha. `name` is for errors.
 
     With `keep_grey`, a grey image is (H, W).
     """
@@ -60,7 +60,7 @@ def read_bgr(content: bytes, name: object, keep_grey: bool = False) -> np.ndarra
 
 
 def check_image(image: Image.Image) -> None:
-    """Refuse, from its header, an image that is too large or is several images."""
+    """Raise InputError if the header shows that the image is too large or has several frames or pages."""
     check_size(*image.size)
     if (count := _count_frames(image)) > 1:
         raise InputError(f"it is an animation or has several pages ({count} images). Save each as a file of its own.")
@@ -74,16 +74,16 @@ def check_size(width: int, height: int) -> None:
 
 
 def decode(image: Image.Image) -> Picture:
-    """The picture in an image from `open_image`."""
+    """Decode an image that `open_image` has opened."""
     if image.format == "PNG":
         return _decode_png(image)
     if image.format == "TIFF" and np.max(image.getexif().get(Base.BitsPerSample, 1)) > 8:
-        return _decode_deep_tiff(image)
+        return _decode_16_bit_tiff(image)
     return from_pil(image)
 
 
 def _count_frames(image: Image.Image) -> int:
-    """Previews and the gain maps of phones do not count."""
+    """Return the number of frames or pages, not counting previews and the HDR gain maps that phones add."""
     frames = getattr(image, "n_frames", 1)
     if image.format == "MPO":
         kinds = [entry["Attribute"]["MPType"] for entry in getattr(image, "mpinfo", {})[_MP_ENTRIES]]
@@ -107,13 +107,13 @@ def _decode_png(image: Image.Image) -> Picture:
         if name in _PNG_COLOUR:
             colour[name] = file.read(length)
         file.seek(start + length + 4)  # past the checksum
-    deep = None
+    pixels16 = None
     if png_depth(file) == 16 and (colour_type := file.read(1)[0]) != _PNG_GREY:
-        deep = _decode_with_opencv(file)[..., 2 if colour_type == _PNG_GREY_ALPHA else 0 :]
-    return replace(from_pil(image, deep), png_colour=colour)
+        pixels16 = _decode_with_opencv(file)[..., 2 if colour_type == _PNG_GREY_ALPHA else 0 :]
+    return replace(from_pil(image, pixels16), png_colour=colour)
 
 
-def _decode_deep_tiff(image: Image.Image) -> Picture:
+def _decode_16_bit_tiff(image: Image.Image) -> Picture:
     tags, file = dict(image.getexif()), _file_of(image)
     if image.mode not in ("RGB", "RGBA"):
         picture = from_pil(image)
@@ -127,13 +127,15 @@ def _decode_deep_tiff(image: Image.Image) -> Picture:
         import tifffile
 
         file.seek(0)
-        deep = upright(Picture(np.dstack(list(tifffile.imread(file)))), tags.get(Base.Orientation, 1)).pixels
+        stored = Picture(np.dstack(list(tifffile.imread(file))))
+        pixels16 = apply_orientation(stored, tags.get(Base.Orientation, 1)).pixels
     else:
-        deep = _decode_with_opencv(file)  # Upright: for TIFF alone, OpenCV always applies the orientation.
-    deep = deep[..., : len(image.mode)]
+        pixels16 = _decode_with_opencv(file)  # For TIFF only, OpenCV always applies the orientation.
+    pixels16 = pixels16[..., : len(image.mode)]
     if np.ravel(tags.get(Base.ExtraSamples, 0))[0] == 1:  # The colours are stored multiplied by alpha.
-        deep[..., :3] = (deep[..., :3] * (np.float32(65535) / deep[..., 3:].clip(min=1))).round().clip(max=65535)
-    return from_pil(image, deep)
+        gain = np.float32(65535) / pixels16[..., 3:].clip(min=1)
+        pixels16[..., :3] = (pixels16[..., :3] * gain).round().clip(max=65535)
+    return from_pil(image, pixels16)
 
 
 def _file_of(image: Image.Image) -> IO[bytes]:

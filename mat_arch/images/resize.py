@@ -1,4 +1,4 @@
-"""MATLAB's `imresize(image, 1 / scale)`, with which the field's LR images were made."""
+"""MATLAB's `imresize(image, 1 / scale)`, with which the standard benchmarks' LR images were made."""
 
 import cv2
 import numpy as np
@@ -8,17 +8,17 @@ _BAND = 16  # Output rows at a time, so that their float64 source stays in the c
 
 
 def trim(image: np.ndarray, multiple: int) -> np.ndarray:
-    """Crop at the bottom and right until both sides are multiples."""
+    """Crop `image` at the bottom and right so that both sides are divisible by `multiple`."""
     return image[: image.shape[0] // multiple * multiple, : image.shape[1] // multiple * multiple]
 
 
 def downscale(image: np.ndarray, scale: int) -> np.ndarray:
-    """Antialiased bicubic on uint8 (H, W) or (H, W, C), both sides multiples of `scale`.
+    """Downscale a uint8 (H, W) or (H, W, C) image with antialiased bicubic. H and W must be multiples of `scale`.
 
-    Equal to MATLAB bit for bit, which takes the height first and rounds after each of the two passes.
+    The result equals MATLAB's bit for bit: it resizes the height first, and rounds after each of the two passes.
     """
     for _ in range(2):
-        image = cv2.transpose(_shrink_rows(image, scale))
+        image = cv2.transpose(_downscale_height(image, scale))
     return image
 
 
@@ -31,12 +31,12 @@ def cubic(distance: np.ndarray, unit: int = 1) -> np.ndarray:
 
 
 def _taps(scale: int) -> np.ndarray:
-    """Return the cubic kernel stretched by `scale`, in whole numbers so that sums and ties are exact."""
+    """Return the cubic kernel stretched by `scale`, as integers so that sums and ties are exact."""
     unit = 2 * scale  # Distances from an output pixel's centre are multiples of half an input pixel.
     return cubic(np.arange(-2 * unit + 1 + scale % 2, 2 * unit, 2, dtype=np.float64), unit)
 
 
-def _shrink_rows(image: np.ndarray, scale: int) -> np.ndarray:
+def _downscale_height(image: np.ndarray, scale: int) -> np.ndarray:
     taps = _taps(scale)
     margin = (len(taps) - scale) // 2
     rows = image.reshape(len(image), -1)

@@ -1,4 +1,4 @@
-"""Pictures to image files, losslessly but for JPEG, and the refusal of a format that would lose part of one."""
+"""Writing image files, losslessly except for JPEG, and checking that a format can hold an image."""
 
 import struct
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from mat_arch.errors import InputError
-from mat_arch.images.picture import Picture, has_alpha, to_srgb, white
+from mat_arch.images.picture import Picture, has_alpha, max_value, to_srgb
 from mat_arch.utils.files import atomic_write
 
 JPEG_QUALITY = 95
@@ -26,26 +26,26 @@ def format_of(path: Path) -> str:
 
 
 def check_format(picture: Picture, path: Path, scale: int) -> None:
-    """Refuse a `path` whose format cannot hold `picture` at `scale` times its size."""
+    """Raise InputError if the format of `path` cannot hold `picture` once it is upscaled by `scale`."""
     kind, pixels = format_of(path), picture.pixels
     side, limit = max(pixels.shape[:2]) * scale, _MAX_SIDES.get(kind, 2**31)
     gamma = picture.png_colour.get(b"gAMA")
     odd_gamma = gamma and not picture.icc and int.from_bytes(gamma) not in _USUAL_GAMMAS
     if side > limit:
-        lost, cure = f"a side of {side:,} pixels (its limit is {limit:,})", "tif" if kind == "PNG" else "png"
-    elif kind == "JPEG" and has_alpha(pixels) and pixels[..., -1].min() < white(pixels):
-        lost, cure = "its transparency", "png"
+        lost, suffix = f"a side of {side:,} pixels (its limit is {limit:,})", "tif" if kind == "PNG" else "png"
+    elif kind == "JPEG" and has_alpha(pixels) and pixels[..., -1].min() < max_value(pixels):
+        lost, suffix = "its transparency", "png"
     elif kind in ("WEBP", "BMP") and pixels.dtype == np.uint16:
-        lost, cure = "its 16 bits", "png"
+        lost, suffix = "its 16 bits", "png"
     elif kind != "PNG" and odd_gamma:
-        lost, cure = "its gamma", "png"
+        lost, suffix = "its gamma", "png"
     else:
         return
-    raise InputError(f"{kind} cannot hold {lost}. Write .{cure}: name it with -o, or give --format {cure}.")
+    raise InputError(f"{kind} cannot hold {lost}. Write .{suffix}: name it with -o, or give --format {suffix}.")
 
 
 def write_picture(picture: Picture, path: Path) -> None:
-    """Save atomically, in the format of the suffix, which `check_format` has passed."""
+    """Save `picture` atomically in the format of `path`'s suffix. Call `check_format` first."""
     with atomic_write(path) as file:
         _WRITERS[format_of(path)](picture, file)
 
@@ -55,11 +55,11 @@ def encode_png(image: np.ndarray) -> bytes:
     return cv2.imencode(".png", image)[1].tobytes()
 
 
-def _png(picture: Picture, file: BinaryIO) -> None:
-    """OpenCV compresses the pixels, because Pillow cannot in 16-bit colour. Pillow writes the chunks before them."""
+def _write_png(picture: Picture, file: BinaryIO) -> None:
+    """Write a PNG. OpenCV encodes the pixels, since Pillow cannot in 16-bit colour, and Pillow writes the metadata."""
     height, width, channels = picture.pixels.shape
     pixels = picture.pixels
-    if channels == 2:  # OpenCV has no grey with alpha, so it gets a type with as many bytes in a pixel.
+    if channels == 2:  # OpenCV has no grey with alpha, so pass a type with the same bytes per pixel.
         raw = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder(">"))
         pixels = raw.view(np.uint8) if pixels.itemsize == 2 else raw.view(">u2").astype(np.uint16)
     # With OpenCV's run-length strategy, as small on photographs as zlib's default level and 7 times as fast.
@@ -79,7 +79,7 @@ def _png(picture: Picture, file: BinaryIO) -> None:
     file.write(encoded[_PNG_HEADER:])
 
 
-def _tiff(picture: Picture, file: BinaryIO) -> None:
+def _write_tiff(picture: Picture, file: BinaryIO) -> None:
     import tifffile  # Neither Pillow nor OpenCV writes 16-bit colour together with a profile.
 
     pixels = picture.pixels
@@ -99,7 +99,7 @@ def _tiff(picture: Picture, file: BinaryIO) -> None:
     )
 
 
-def _jpeg(picture: Picture, file: BinaryIO) -> None:
+def _write_jpeg(picture: Picture, file: BinaryIO) -> None:
     pixels = picture.pixels[..., :-1] if has_alpha(picture.pixels) else picture.pixels
     if pixels.dtype == np.uint16:
         pixels = np.atleast_3d(cv2.convertScaleAbs(pixels, alpha=1 / 257))
@@ -107,13 +107,13 @@ def _jpeg(picture: Picture, file: BinaryIO) -> None:
     image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4", **_metadata(image))
 
 
-def _webp(picture: Picture, file: BinaryIO) -> None:
+def _write_webp(picture: Picture, file: BinaryIO) -> None:
     image = picture.to_pil() if picture.pixels.shape[2] > 2 else _in_srgb(picture)  # WebP has no grey.
     image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, **_metadata(image))
 
 
-def _bmp(picture: Picture, file: BinaryIO) -> None:
-    """Neither library writes a profile into a BMP, and only OpenCV writes alpha so that viewers see it."""
+def _write_bmp(picture: Picture, file: BinaryIO) -> None:
+    """Write a BMP. Neither library stores a profile, so convert to sRGB. Only OpenCV writes alpha that viewers show."""
     image = _in_srgb(picture) if picture.icc or picture.pixels.shape[2] == 2 else picture.to_pil()
     if image.mode == "RGBA":
         file.write(_encode(".bmp", np.asarray(image)))
@@ -143,4 +143,4 @@ def _encode(suffix: str, pixels: np.ndarray, *options: int) -> memoryview:
     return encoded.data
 
 
-_WRITERS = {"PNG": _png, "TIFF": _tiff, "JPEG": _jpeg, "WEBP": _webp, "BMP": _bmp}
+_WRITERS = {"PNG": _write_png, "TIFF": _write_tiff, "JPEG": _write_jpeg, "WEBP": _write_webp, "BMP": _write_bmp}

@@ -14,13 +14,13 @@ from mat_arch.utils.files import atomic_write
 
 
 def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -> dict[Path, int]:
-    """Returns the number of images in each folder. Folders appear whole, since part of a set would be scored."""
+    """Write a test set and return each folder's image count. New folders appear only once they are complete."""
     folders = {scale: benchmark_folders(out, scale) for scale in scales}
     if min(folders) < 2:
         raise InputError(f"the scale is {min(folders)}. It must be 2 or more.")
     targets = [folder for pair in folders.values() for folder in pair]
-    files = _sources(source, out, targets)
-    staging = out / ".benchmark.partial"
+    files = _find_sources(source, out, targets)
+    staging = out / ".benchmark.partial"  # Otherwise an interrupted run would leave part of a set to be scored.
 
     def convert(name: str) -> None:
         image = read_source(files[name], max(folders))
@@ -45,8 +45,8 @@ def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -
     return dict.fromkeys(targets, len(files))
 
 
-def _sources(source: Path, out: Path, targets: list[Path]) -> dict[str, Path]:
-    """The HR files by the names that they will have. Refuses what would mix two sets or overwrite the originals."""
+def _find_sources(source: Path, out: Path, targets: list[Path]) -> dict[str, Path]:
+    """Map output names to HR files. Raise InputError if the run would mix two sets or overwrite the originals."""
     found = require_images(source)
     if source.resolve() == out.resolve():  # Leave out the results of an earlier run.
         found = [file for file in found if not file.parent.name.startswith(("GTmod", "LRbicx"))] or found

@@ -1,4 +1,4 @@
-"""Writing an LMDB in BasicSR's layout, one source image at a time, so that the work can stop and go on."""
+"""Writing an LMDB in BasicSR's layout, one source image at a time, so that an interrupted run can resume."""
 
 import os
 from collections.abc import Container
@@ -8,12 +8,12 @@ import lmdb
 
 from mat_arch.errors import InputError
 from mat_arch.images.headers import png_shape
-from mat_arch.images.lmdb_layout import INDEX, full_length, open_lmdb, source_of
+from mat_arch.images.lmdb_layout import INDEX, open_lmdb, required_size, source_of
 from mat_arch.utils.files import atomic_write
 
 
 class LmdbWriter:
-    """Keys are `<name>_s001` and so on. The index is written last: a database without one is unfinished."""
+    """Stores crops as `<name>_s001` and so on. The index is written last, so a database without one is unfinished."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -26,14 +26,14 @@ class LmdbWriter:
             return list(transaction.cursor().iternext(values=False))
 
     def add(self, name: str, crops: list[bytes]) -> None:
-        """Store all of an image's crops, or none."""
+        """Store all of an image's crops in one transaction."""
         self._commit({f"{name}_s{number:03}".encode(): crop for number, crop in enumerate(crops, 1)})
 
     def finish(self, names: Container[str]) -> int:
-        """Drop what an interrupted run left of other images than `names`, write the index, and count the crops."""
+        """Delete leftover crops of images that are not in `names`, write the index, and return the number of crops."""
         self._commit({key: None for key in self._keys() if source_of(key.decode()) not in names})
-        # LMDB never writes a page that one transaction both took and freed, so deleting can make a file look cut short.
-        data, length = self.root / "data.mdb", full_length(self._environment)
+        # LMDB never writes a page that one transaction both took and freed, so deleting can make a file look truncated.
+        data, length = self.root / "data.mdb", required_size(self._environment)
         if data.stat().st_size < length:
             os.truncate(data, length)
         with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / INDEX) as index:
@@ -45,7 +45,7 @@ class LmdbWriter:
         self._environment.close()
 
     def _commit(self, changes: dict[bytes, bytes | None]) -> None:
-        """None deletes. The map grows on demand, because some file systems would allocate all of a large one."""
+        """Apply `changes` in one transaction. A value of None deletes its key."""
         while True:
             try:
                 with self._environment.begin(write=True) as transaction:
@@ -55,7 +55,7 @@ class LmdbWriter:
                         else:
                             transaction.put(key, value)
                 return
-            except lmdb.MapFullError:
+            except lmdb.MapFullError:  # Grow on demand: some file systems would allocate all of a large map.
                 self._environment.set_mapsize(2 * self._environment.info()["map_size"])
             except lmdb.Error as error:
                 raise InputError(

@@ -1,4 +1,4 @@
-"""Finding and reading the HR images that a set is made from, on all cores."""
+"""Reading the HR images that a dataset is made from, and processing them on all cores."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,21 +17,21 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def read_source(file: Path, least: int) -> np.ndarray:
-    """A grey or BGR image with at least `least` pixels on each side."""
+def read_source(file: Path, min_side: int) -> np.ndarray:
+    """Read a grey or BGR image. Raise InputError if a side is shorter than `min_side`."""
     image = read_bgr(file.read_bytes(), file, keep_grey=True)
-    if min(image.shape[:2]) < least:
-        raise InputError(f"{file} has a side of fewer than {least} pixels. Remove it.")
+    if min(image.shape[:2]) < min_side:
+        raise InputError(f"{file} has a side of fewer than {min_side} pixels. Remove it.")
     return image
 
 
-def in_parallel(work: Callable[[Item], Result], items: Sequence[Item], label: str) -> Iterator[Result]:
-    """`map` with a progress bar and few results waiting. Threads suffice: OpenCV and NumPy release the GIL."""
+def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], label: str) -> Iterator[Result]:
+    """Yield `function(item)` in order, with a progress bar. Threads suffice: OpenCV and NumPy release the GIL."""
     threads = cv2.getNumberOfCPUs()  # Unlike os.cpu_count, this respects a container's share.
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[Result]] = deque()  # Kept short, so that few results wait in memory.
     with ThreadPoolExecutor(threads) as pool, tqdm(total=len(items), desc=label, unit="image") as progress:
         for count, item in enumerate(items, 1):
-            pending.append(pool.submit(work, item))
+            pending.append(pool.submit(function, item))
             while len(pending) > (threads if count < len(items) else 0):
                 yield pending.popleft().result()
                 progress.update()

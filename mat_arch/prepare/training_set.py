@@ -21,21 +21,21 @@ from mat_arch.images.writing import encode_png
 from mat_arch.prepare.lmdb_writer import LmdbWriter
 from mat_arch.prepare.sources import in_parallel, read_source
 
-CROP, STEP = 480, 240  # BasicSR's, which give DIV2K its usual 32,592 crops.
-MULTIPLE = math.lcm(*SCALES)  # Every crop then starts and ends on a whole LR pixel at every scale.
+CROP, STEP = 480, 240  # BasicSR's crop size and stride, which give DIV2K its usual 32,592 crops.
+MULTIPLE = math.lcm(*SCALES)  # Every crop then starts and ends on an LR pixel boundary at every scale.
 
 
 def prepare_training_set(sources: Iterable[Path], out: Path, scales: Iterable[int] = SCALES) -> dict[Path, int]:
-    """Adds what the databases lack, and returns the number of crops in each."""
+    """Add the images that are missing from the LMDBs, and return the number of crops in each LMDB."""
     files = _name_files(_find_files(list(sources), out))
-    return write_training_set(files.keys(), lambda name, lacking: _cut(files[name], lacking), out, scales)
+    return write_training_set(files.keys(), lambda name, missing: _encode_crops(files[name], missing), out, scales)
 
 
 def write_training_set(
-    names: Collection[str], cut: Callable[[str, list[int]], dict[int, list[bytes]]], out: Path, scales: Iterable[int]
+    names: Collection[str], crop: Callable[[str, list[int]], dict[int, list[bytes]]], out: Path, scales: Iterable[int]
 ) -> dict[Path, int]:
-    """Add the images that the databases lack. `cut` returns an image's encoded crops for each of the given scales."""
-    # Databases of other scales are brought along, or they would no longer match the HR one.
+    """Add the missing `names` to the LMDBs. `crop(name, scales)` returns an image's PNG crops for each scale."""
+    # Existing databases of other scales are updated too, or they would no longer match the HR one.
     roots = {scale: training_lmdb(out, scale) for scale in (1, *SCALES)}
     roots = {scale: root for scale, root in roots.items() if scale in (1, *scales) or root.exists()}
     for root in roots.values():
@@ -47,9 +47,9 @@ def write_training_set(
 
     with ExitStack() as stack:
         writers = {scale: stack.enter_context(closing(LmdbWriter(root))) for scale, root in roots.items()}
-        lacking = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in names}
-        todo = [name for name in names if lacking[name]]
-        for name, crops in in_parallel(lambda name: (name, cut(name, lacking[name])), todo, "Cutting"):
+        missing = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in names}
+        todo = [name for name in names if missing[name]]
+        for name, crops in in_parallel(lambda name: (name, crop(name, missing[name])), todo, "Cutting"):
             for scale in crops:
                 writers[scale].add(name, crops[scale])
         return {writer.root: writer.finish(names) for writer in writers.values()}
@@ -63,17 +63,17 @@ def _find_files(sources: list[Path], out: Path) -> list[Path]:
 
 
 def _name_files(files: list[Path]) -> dict[str, Path]:
-    """A unique name for each file that depends on its stem and content, not on where it lies."""
+    """Map a unique name to each file. The name depends on the file's stem and content, not on its folder."""
     seen: Counter[str] = Counter()
     named = {}
-    for name, file in zip(in_parallel(_fingerprint, files, "Checking"), files, strict=True):
+    for name, file in zip(in_parallel(_name_with_checksum, files, "Checking"), files, strict=True):
         seen[name] += 1
         named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = file
     return named
 
 
-def _fingerprint(file: Path) -> str:
-    """The checksum tells clashing names apart, and shows a later run whether the file has changed."""
+def _name_with_checksum(file: Path) -> str:
+    """Return `<stem>_<CRC-32>`. The checksum separates equal stems, and shows a later run if the file has changed."""
     content = file.read_bytes()
     size = peek_size(io.BytesIO(content))
     if size is None or min(size) < MULTIPLE:
@@ -82,23 +82,23 @@ def _fingerprint(file: Path) -> str:
     return f"{stem}_{zlib.crc32(content):08x}"
 
 
-def _cut(file: Path, scales: list[int]) -> dict[int, list[bytes]]:
-    """The encoded crops at each scale. Resizing comes first, so that crops have no border of their own."""
+def _encode_crops(file: Path, scales: list[int]) -> dict[int, list[bytes]]:
+    """Return the PNG crops for each scale. The image is resized before it is cropped, to avoid border effects."""
     image = trim(read_source(file, MULTIPLE), MULTIPLE)
     corners = crop_corners(image)
     crops = {}
     for scale in scales:
-        whole, size = image if scale == 1 else downscale(image, scale), CROP // scale
-        crops[scale] = [encode_png(whole[top // scale :, left // scale :][:size, :size]) for top, left in corners]
+        resized, size = image if scale == 1 else downscale(image, scale), CROP // scale
+        crops[scale] = [encode_png(resized[top // scale :, left // scale :][:size, :size]) for top, left in corners]
     return crops
 
 
 def crop_corners(image: np.ndarray) -> list[tuple[int, int]]:
     """Return the top and left of each crop of `image`."""
-    return [(top, left) for top in _starts(image.shape[0]) for left in _starts(image.shape[1])]
+    return [(top, left) for top in _crop_starts(image.shape[0]) for left in _crop_starts(image.shape[1])]
 
 
-def _starts(length: int) -> list[int]:
-    """The last crop ends at the border."""
+def _crop_starts(length: int) -> list[int]:
+    """Return the offsets of the crops along one axis. The last crop ends at the border."""
     last = max(length - CROP, 0)
     return [*range(0, last, STEP), last]

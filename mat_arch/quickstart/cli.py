@@ -10,7 +10,7 @@ from mat_arch.utils.parsers import command_parser
 
 def main() -> None:
     parser = command_parser("quickstart", __doc__, "--iterations 2000")
-    parser.add_argument("--iterations", type=int, metavar="N", help="default: as options/quickstart/train.yml says")
+    parser.add_argument("--iterations", type=int, metavar="N", help="default: as in options/quickstart/train.yml")
     args = parser.parse_args()
     with exit_on_input_error():
         run_steps(args.iterations)

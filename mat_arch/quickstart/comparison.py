@@ -1,4 +1,4 @@
-"""The test's output beside bicubic upscaling, in figures and in a picture."""
+"""Comparing the test's output with bicubic upscaling, by PSNR and SSIM and in a picture."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from mat_arch.utils.files import atomic_write
 SCALE = 2
 RESULTS = Path("results/quickstart")
 PICTURE = RESULTS / "comparison.png"
-_DETAILS = {"astronaut": (60, 170), "chelsea": (60, 120), "coffee": (220, 310)}  # top, left
+_CROP_CORNERS = {"astronaut": (60, 170), "chelsea": (60, 120), "coffee": (220, 310)}  # top, left
 _SIDE, _ZOOM, _CAPTION, _GAP = 110, 3, 28, 6
 
 
@@ -29,11 +29,11 @@ class Score(NamedTuple):
 
 
 def compare() -> dict[str, tuple[Score, Score]]:
-    """Saves the picture. Returns bicubic's and the network's scores for each photograph, and their mean."""
+    """Save the comparison picture, and return the (bicubic, network) scores of each photograph and their mean."""
     gt, lq = map(FolderStore, benchmark_folders(DATA, SCALE))
     outputs = FolderStore(RESULTS / "visualization/Photos")
     scores, rows = {}, []
-    for name, (top, left) in _DETAILS.items():
+    for name, (top, left) in _CROP_CORNERS.items():
         original, mat = gt.image(name), outputs.image(f"{name}_MAT")
         bicubic = imresize(lq.image(name).astype(np.float32), SCALE).clip(0, 255).round().astype(np.uint8)
         scores[name] = _score(bicubic, original), _score(mat, original)
@@ -50,7 +50,7 @@ def _score(image: np.ndarray, original: np.ndarray) -> Score:
 
 
 def _panel(image: np.ndarray, caption: str) -> np.ndarray:
-    """The top left corner of a BGR image, enlarged, under a caption. RGB."""
+    """Return an RGB panel that shows the top left corner of a BGR image, magnified, under a caption."""
     side = _SIDE * _ZOOM
     panel = Image.new("RGB", (side + 2 * _GAP, side + _CAPTION + _GAP), "white")
     detail = Image.fromarray(image[:_SIDE, :_SIDE, ::-1]).resize((side, side), Image.Resampling.NEAREST)

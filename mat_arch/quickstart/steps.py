@@ -1,4 +1,4 @@
-"""The commands that a user would type, run on scikit-image's photographs."""
+"""Running the `prepare`, `train` and `test` commands on scikit-image's photographs, as a user would."""
 
 import shlex
 import shutil
@@ -31,14 +31,14 @@ def run_steps(iterations: int | None = None) -> None:
 
 
 def _run(command: str, *arguments: object) -> None:
-    """A command that fails has said why, so only its status is passed on."""
+    """Print and run a command. If it fails, exit with its status: it has already printed the reason."""
     words = ["-m", f"mat_arch.{command}", *map(str, arguments)]
     print(f"\n$ python {shlex.join(words)}", flush=True)
     with subprocess.Popen([sys.executable, *words]) as process:
         try:
             process.wait()
         except KeyboardInterrupt:
-            process.wait()  # Training has had the Ctrl-C too, and is saving.
+            process.wait()  # Training received the Ctrl-C too, and is saving.
             raise
     if process.returncode:
         sys.exit(process.returncode)

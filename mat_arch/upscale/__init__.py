@@ -1,4 +1,4 @@
-"""The `upscale` command and `upscale_image`: images of any format, depth, transparency and size."""
+"""The `upscale` command and `upscale_image`, for images of any format, bit depth, transparency and size."""
 
 from mat_arch.upscale.cli import main
 

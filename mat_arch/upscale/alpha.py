@@ -1,4 +1,4 @@
-"""Transparency: what keeps fringes out of the colours, and flat areas of the alpha channel exact."""
+"""Handling transparency, so that edges get no colour fringes and flat areas of the alpha channel stay exact."""
 
 import cv2
 import numpy as np
@@ -9,22 +9,22 @@ _FAINT = 64  # A pixel this many times fainter than one nearby counts as invisib
 
 
 def fill_hidden(colour: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """`colour` (H, W, C) with each invisible pixel replaced by the nearest visible one.
+    """Return `colour` (H, W, C) with each invisible pixel replaced by the nearest visible one.
 
     Editors leave black or noise under transparent pixels, which the network would spread into the edge.
     """
     hidden = alpha <= cv2.dilate(alpha, _NEARBY) / np.float32(_FAINT)
     if hidden.all() or not hidden.any():
         return colour
-    # The labels number the visible pixels in reading order, from 1.
+    # The labels number the visible pixels in row-major order, from 1.
     _, nearest = cv2.distanceTransformWithLabels(hidden.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
     return colour[~hidden][np.asarray(nearest, np.int32) - 1]
 
 
-def confine(enlarged: np.ndarray, alpha: np.ndarray) -> None:
-    """Keep each value of `enlarged` between those around its source, so opaque stays opaque and clear stays clear."""
-    scale = len(enlarged) // len(alpha)
+def clamp_to_neighbours(upscaled: np.ndarray, alpha: np.ndarray) -> None:
+    """Clamp `upscaled` in place to each 3 × 3 neighbourhood of `alpha`, so that opaque and clear areas stay so."""
+    scale = len(upscaled) // len(alpha)
     low, high = cv2.erode(alpha, _NEIGHBOURS), cv2.dilate(alpha, _NEIGHBOURS)
     for row, column in np.ndindex(scale, scale):
-        subpixels = enlarged[row::scale, column::scale]
+        subpixels = upscaled[row::scale, column::scale]
         subpixels.clip(low, high, out=subpixels)

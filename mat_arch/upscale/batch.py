@@ -1,4 +1,4 @@
-"""Many files through the network, with the next being read and the last being written meanwhile."""
+"""Upscaling many files. While the network runs, threads read the next file and write the previous ones."""
 
 import sys
 import warnings
@@ -23,17 +23,17 @@ from mat_arch.upscale.jobs import Job
 from mat_arch.upscale.upscaler import Upscaler
 
 WRITERS = 4  # A GPU makes images faster than one core compresses them.
-COPIES = 3  # Of a result while it is written: itself, the encoder's, and the compressed bytes.
-_FAULTS = (ValueError, OSError, MemoryError, cv2.error)  # Of one file. Anything else would fail the next one too.
+WRITE_COPIES = 3  # Writing holds a result three times: the array, the encoder's copy and the compressed bytes.
+_FILE_ERRORS = (ValueError, OSError, MemoryError, cv2.error)  # These fail one file. Any other error stops the run.
 
 
 class Batch:
-    """Runs jobs, reports each failure by name and goes on. `run` counts them as "upscaled", "kept" or "failed"."""
+    """Runs jobs, and continues after printing a file's error. `run` counts them as "upscaled", "kept" or "failed"."""
 
     def __init__(self, net: MAT, tile: int | None = None, overwrite: bool = False) -> None:
-        self.enlarge = Upscaler(net, tile)
+        self.upscaler = Upscaler(net, tile)
         self.scale, self.overwrite = net.upscale, overwrite
-        self.memory = memory.free_memory(torch.device("cpu"))  # Now, while the network holds none.
+        self.free_bytes = memory.free_memory(torch.device("cpu"))  # Measured before the network allocates any.
         self.counts: Counter[str] = Counter()
         self.writes: deque[tuple[Job, Future[None], int]] = deque()
 
@@ -45,17 +45,17 @@ class Batch:
             ThreadPoolExecutor(1) as reader,
             ThreadPoolExecutor(WRITERS) as writers,
         ):
-            warnings.filterwarnings("ignore", module=r"PIL\.")  # On sizes within our limit, and on broken EXIF.
+            warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow warns of large images and broken EXIF.
             reads = deque(reader.submit(self._read, job) for job in jobs[:1])
             for index, job in enumerate(jobs):
                 reads.extend(reader.submit(self._read, following) for following in jobs[index + 1 : index + 2])
                 bar.set_description_str(f"{index + 1}/{len(jobs)} images")
-                self.enlarge.report = partial(_say, job)
-                self.enlarge.progress = partial(_advance, bar, index + 1)
+                self.upscaler.on_message = partial(_print_message, job)
+                self.upscaler.on_progress = partial(_advance_bar, bar, index + 1)
                 self._upscale(job, reads.popleft(), writers)
-                _advance(bar, index + 1, 1)
-                self._await_writes(most=WRITERS)
-            self._await_writes(most=0)
+                _advance_bar(bar, index + 1, 1)
+                self._wait_for_writes(max_pending=WRITERS)
+            self._wait_for_writes(max_pending=0)
         return self.counts
 
     def _upscale(self, job: Job, read: Future[Picture | None], writers: ThreadPoolExecutor) -> None:
@@ -63,32 +63,33 @@ class Batch:
             if (picture := read.result()) is None:
                 self.counts["kept"] += 1
                 return
-            result = self.enlarge(picture.pixels)
-            self.writes.append((job, writers.submit(self._write, job, picture, result), result.nbytes * COPIES))
-        except _FAULTS as error:
+            result = self.upscaler(picture.pixels)
+            self.writes.append((job, writers.submit(self._write, job, picture, result), result.nbytes * WRITE_COPIES))
+        except _FILE_ERRORS as error:
             self._fail(job, error)
 
-    def _await_writes(self, most: int) -> None:
-        """Large results are waited for: the next image should have their memory."""
+    def _wait_for_writes(self, max_pending: int) -> None:
+        """Wait until at most `max_pending` writes remain, and they hold no more than a tenth of the free memory."""
+        budget = self.free_bytes / 10
         while self.writes and (
-            len(self.writes) > most or self.writes[0][1].done() or sum(w[2] for w in self.writes) > self.memory / 10
+            len(self.writes) > max_pending or self.writes[0][1].done() or sum(w[2] for w in self.writes) > budget
         ):
             job, write, _ = self.writes.popleft()
             try:
                 write.result()
                 self.counts["upscaled"] += 1
-            except _FAULTS as error:
+            except _FILE_ERRORS as error:
                 self._fail(job, error)
 
     def _fail(self, job: Job, error: Exception) -> None:
         cause = "out of memory. Close other programs, or cut it into parts." if type(error) is MemoryError else error
-        _say(job, str(cause), "error: ")
+        _print_message(job, str(cause), "error: ")
         self.counts["failed"] += 1
 
     def _read(self, job: Job) -> Picture | None:
-        """None if an earlier run did the job."""
-        if job.fault:
-            raise InputError(job.fault)
+        """Check and decode the job's input. Return None if an earlier run already wrote its outputs."""
+        if job.error:
+            raise InputError(job.error)
         with reading.open_image(job.source) as image:
             if not self.overwrite and job.targets[0].exists():
                 self._check_earlier_result(job, image)
@@ -96,28 +97,28 @@ class Batch:
                     return None
             self._check_memory(job, image.width * image.height * len(image.getbands()))
             picture = reading.decode(image)
-        self._check_memory(job, picture.pixels.nbytes)  # Decoding shows palettes and 16 bits for what they are.
+        self._check_memory(job, picture.pixels.nbytes)  # A palette or 16-bit image is larger once decoded.
         writing.check_format(picture, job.targets[0], self.scale)
         return picture
 
     def _check_memory(self, job: Job, size: int) -> None:
-        needed = size * self.scale**2 * COPIES * (2 * len(job.targets) - 1)
-        if needed > self.memory:
+        needed = size * self.scale**2 * WRITE_COPIES * (2 * len(job.targets) - 1)
+        if needed > self.free_bytes:
             raise InputError(
-                f"its result needs {needed / 1e9:.1f} GB of memory to be written, and {self.memory / 1e9:.1f} GB is "
-                "free. Cut it into parts, or use a smaller scale."
+                f"its result needs {needed / 1e9:.1f} GB of memory to be written, and {self.free_bytes / 1e9:.1f} GB "
+                "is free. Cut it into parts, or use a smaller scale."
             )
 
     def _check_earlier_result(self, job: Job, image: Image.Image) -> None:
-        """A file of another size is not this run's result, and must not pass for it."""
+        """Raise InputError if the existing output has the wrong size to be this image's result."""
         try:
             with Image.open(job.targets[0], formats=reading.FORMATS) as earlier:
-                fits = sorted(earlier.size) == sorted(side * self.scale for side in image.size)
-        except Image.DecompressionBombError:  # Too large for Pillow to tell, as only a result is likely to be.
-            fits = True
+                matches = sorted(earlier.size) == sorted(side * self.scale for side in image.size)
+        except Image.DecompressionBombError:  # Too large for Pillow to open, so it is probably a result.
+            matches = True
         except OSError:
-            fits = False
-        if not fits:
+            matches = False
+        if not matches:
             raise InputError(
                 f"{job.targets[0]} exists, and is not this image at ×{self.scale}. Give --overwrite or another -o."
             )
@@ -130,7 +131,7 @@ class Batch:
 
 
 def beside_bicubic(pixels: np.ndarray, result: np.ndarray) -> np.ndarray:
-    """Bicubic on the left, `result` on the right."""
+    """Return one image with the bicubic upscaling of `pixels` on the left and `result` on the right."""
     if has_alpha(pixels):
         opacity = np.ascontiguousarray(pixels[..., -1])
         pixels = np.dstack([alpha.fill_hidden(pixels[..., :-1], opacity), opacity])
@@ -138,10 +139,10 @@ def beside_bicubic(pixels: np.ndarray, result: np.ndarray) -> np.ndarray:
     return np.hstack([bicubic.reshape(result.shape), result])
 
 
-def _say(job: Job, message: str, label: str = "") -> None:
+def _print_message(job: Job, message: str, label: str = "") -> None:
     tqdm.write(f"{label}{job.source}: {message}", file=sys.stderr)
 
 
-def _advance(bar: tqdm, end: int, share: float) -> None:
-    """Never past `end`: after running out of memory, part of an image is done twice."""
-    bar.update(min(share, end - bar.n))
+def _advance_bar(bar: tqdm, end: int, fraction: float) -> None:
+    """Advance `bar`, but not past `end`: after an out-of-memory error, part of an image is computed twice."""
+    bar.update(min(fraction, end - bar.n))

@@ -1,4 +1,4 @@
-"""Upscale image files and folders. They come out as they went in, only larger."""
+"""Upscale image files and folders, keeping their bit depth, transparency and colour profile."""
 
 import argparse
 import sys
@@ -15,16 +15,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = command_parser("upscale", __doc__, *_EXAMPLES)
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, WebP, TIFF or BMP files, or folders of them")
-    add("-o", "--output", required=True, type=Path, metavar="OUT", help="an image's name for one file, else a folder")
-    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the package's own)")
+    add("-o", "--output", required=True, type=Path, metavar="OUT", help="output folder, or file name for one input")
+    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the shipped weights)")
     add("--scale", type=int, metavar="S", help=f"2, 3 or 4 (default: {DEFAULT_SCALE}, or that of --weights)")
-    add("--tile", type=int, metavar="N", help="tiles of at most N × N pixels (default: only if memory is short)")
-    add("--self-ensemble", action="store_true", help="MAT+: a little better, at 8 times the work")
-    add(
-        "--format", choices=["png", "tif", "webp", "bmp", "jpg"], help="in a folder (default: the input's, JPEG as PNG)"
-    )
+    add("--tile", type=int, metavar="N", help="use tiles of at most N × N pixels (default: only if memory is low)")
+    add("--self-ensemble", action="store_true", help="average 8 flips and rotations (MAT+): a little better, 8× slower")
+    formats = ["png", "tif", "webp", "bmp", "jpg"]
+    add("--format", choices=formats, help="format of the files in an output folder (default: the input's, JPEG as PNG)")
     add("--compare", action="store_true", help="also write <output>.compare.png, with bicubic on the left")
-    add("--overwrite", action="store_true", help="replace existing outputs (default: keep them, and do the rest)")
+    add("--overwrite", action="store_true", help="replace existing outputs (default: skip their inputs)")
     return parser.parse_intermixed_args(argv)
 
 

@@ -1,4 +1,4 @@
-"""`upscale_image`: what the command does for a file, for an array or a PIL image."""
+"""`upscale_image`, which upscales an array or a PIL image as the `upscale` command does a file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,27 +28,27 @@ def upscale_image(
     tile: int | None = None,
     self_ensemble: bool | None = None,
 ) -> AnyImage:
-    """`image`, enlarged by the network's scale, as the same kind of object.
+    """Upscale `image` by the network's scale, and return the same type: an array or a PIL image.
 
-    An array is (H, W) or (H, W, C): grey or RGB, then perhaps straight alpha, as uint8, uint16, or floats in [0, 1].
-    A PIL image comes back upright, with its ICC profile. `weights` is a file or a name such as "MAT_light_x4" (the
-    default), which runs on the best device, or a network, which runs where it is. `tile` bounds a tile's side; without
-    it, tiles are used only if memory is short.
+    An array is (H, W) or (H, W, C): grey or RGB with optional straight alpha, as uint8, uint16, or floats in [0, 1].
+    A PIL image has its EXIF orientation applied and keeps its ICC profile. `weights` is a file or a name such as
+    "MAT_light_x4" (the default), which runs on the best device, or a network, which runs on its own device. `tile` is
+    the maximum side of a tile in input pixels. Without it, tiles are used only if memory is low.
     """
     net = weights if isinstance(weights, MAT) else load(weights).to(best_device())
-    enlarge = Upscaler(net, tile)
-    with _evaluating(net, self_ensemble):
+    upscaler = Upscaler(net, tile)
+    with _eval_mode(net, self_ensemble):
         if isinstance(image, Image.Image):
             check_image(image)
             picture = from_pil(image)
             if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
                 raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")
-            return replace(picture, pixels=enlarge(picture.pixels)).to_pil()
-        result = enlarge(_checked(image)).astype(image.dtype, copy=False)
+            return replace(picture, pixels=upscaler(picture.pixels)).to_pil()
+        result = upscaler(_validate_array(image)).astype(image.dtype, copy=False)
         return result[..., 0] if image.ndim == 2 else result
 
 
-def _checked(array: np.ndarray) -> np.ndarray:
+def _validate_array(array: np.ndarray) -> np.ndarray:
     if not isinstance(array, np.ndarray):
         raise InputError(f"image is a {type(array).__name__}. Give a NumPy array or a PIL image.")
     if array.ndim not in (2, 3) or (array.ndim == 3 and not 1 <= array.shape[2] <= 4):
@@ -64,7 +64,7 @@ def _checked(array: np.ndarray) -> np.ndarray:
 
 
 @contextmanager
-def _evaluating(net: MAT, self_ensemble: bool | None) -> Iterator[None]:
+def _eval_mode(net: MAT, self_ensemble: bool | None) -> Iterator[None]:
     training, ensemble = net.training, net.self_ensemble
     net.eval().self_ensemble = ensemble if self_ensemble is None else self_ensemble
     try:

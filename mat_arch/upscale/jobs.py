@@ -1,4 +1,4 @@
-"""Which file becomes which: names that mirror the inputs and never collide with each other or with an input."""
+"""Choosing output paths that mirror the inputs and never collide with each other or with an input."""
 
 import os
 from collections import defaultdict
@@ -11,44 +11,44 @@ from mat_arch.errors import InputError
 from mat_arch.images.finding import IMAGE_SUFFIXES, find_images
 
 LOSSLESS_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp")
-# Taken from a folder too, so that each is upscaled or refused by name, and none is passed over in silence.
+# Folders are searched for these too, so that each such file is upscaled or reported, and none is silently skipped.
 SUFFIXES = (*IMAGE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif", ".heic", ".heif", ".avif", ".jxl")
 
 
 class Job(NamedTuple):
-    """`targets` is the output, then the side-by-side picture if one is wanted. `fault` says why it cannot be done."""
+    """One input file. `targets` is its output, then any --compare image. `error`, if set, says why it cannot run."""
 
     source: Path
     targets: tuple[Path, ...]
-    fault: str | None
+    error: str | None
 
 
 def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, compare: bool = False) -> list[Job]:
-    """A job for every image in `inputs`. The list is the same however many of them have been done."""
+    """Return a job for every image in `inputs`. The list does not depend on which outputs already exist."""
     inputs = list(dict.fromkeys(inputs))
     if output.suffix.lower() in SUFFIXES and not output.is_dir():
-        pairs = [_single(inputs, output, format)]
+        pairs = [_single_pair(inputs, output, format)]
     else:
-        pairs = list(_mirrored(inputs, output, format))
+        pairs = list(_mirrored_pairs(inputs, output, format))
     folder = next(path for path in pairs[0][1].absolute().parents if path.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):  # Now, and not after the network's work.
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):  # Fail before the network has run.
         raise InputError(f"{output}: cannot write there, as {folder} is not a writable folder. Give another -o.")
-    protected = {_identity(source) for source, _ in pairs} - {None}
-    makers: dict[Path, Path] = {}
+    protected = {_file_id(source) for source, _ in pairs} - {None}
+    source_by_target: dict[Path, Path] = {}
     jobs = []
     for source, target in pairs:
         targets = (target, target.with_name(f"{target.name}.compare.png"))[: 1 + compare]
-        fault = None if source.exists() else "no such file or folder. Check the path."
+        error = None if source.exists() else "no such file or folder. Check the path."
         for path in targets:
-            if _identity(path) in protected:
-                fault = f"its output would overwrite the input {path}. Give another -o."
-            elif makers.setdefault(path, source) != source:
-                fault = f"{makers[path]} is written to {path} too. Rename one of them."
-        jobs.append(Job(source, targets, fault))
+            if _file_id(path) in protected:
+                error = f"its output would overwrite the input {path}. Give another -o."
+            elif source_by_target.setdefault(path, source) != source:
+                error = f"{source_by_target[path]} is written to {path} too. Rename one of them."
+        jobs.append(Job(source, targets, error))
     return jobs
 
 
-def _single(inputs: list[Path], output: Path, format: str | None) -> tuple[Path, Path]:
+def _single_pair(inputs: list[Path], output: Path, format: str | None) -> tuple[Path, Path]:
     if len(inputs) > 1 or inputs[0].is_dir():
         raise InputError(f"{output} names one image, but the input is a folder or several files. Give -o a folder.")
     if output.suffix.lower() not in IMAGE_SUFFIXES:
@@ -58,7 +58,7 @@ def _single(inputs: list[Path], output: Path, format: str | None) -> tuple[Path,
     return inputs[0], output
 
 
-def _mirrored(inputs: list[Path], output: Path, format: str | None) -> Iterator[tuple[Path, Path]]:
+def _mirrored_pairs(inputs: list[Path], output: Path, format: str | None) -> Iterator[tuple[Path, Path]]:
     if output.exists() and not output.is_dir():
         raise InputError(f"{output} is a file with no image suffix. Give -o a folder, or a name such as big.png.")
 
@@ -70,13 +70,13 @@ def _mirrored(inputs: list[Path], output: Path, format: str | None) -> Iterator[
                 found[_new_name(path, format).casefold()].append(path)
         return found
 
-    for top, place in zip(inputs, _places(inputs), strict=True):
+    for top, relative in zip(inputs, _relative_outputs(inputs), strict=True):
         for source in _images_in(top, output) if top.is_dir() else [top]:
             name = _new_name(source, format)
-            # Judged by the files beside it and not by the arguments, so that every run gives it the same name.
+            # Look for collisions in the file's folder, not in the arguments, so that every run gives the same name.
             if name != source.name and set(siblings(source.parent)[name.casefold()]) - {source}:
                 name = source.name + Path(name).suffix
-            yield source, (output / place / source.relative_to(top)).with_name(name)
+            yield source, (output / relative / source.relative_to(top)).with_name(name)
 
 
 def _new_name(source: Path, format: str | None) -> str:
@@ -85,8 +85,8 @@ def _new_name(source: Path, format: str | None) -> str:
     return f"{source.stem}.{format or 'png'}"
 
 
-def _places(inputs: list[Path]) -> list[Path]:
-    """Where each input goes in the output folder: under its name, and as much of its path as tells namesakes apart."""
+def _relative_outputs(inputs: list[Path]) -> list[Path]:
+    """Return each input's path in the output folder: its name, with enough parents to tell equal names apart."""
     if len(inputs) == 1 and inputs[0].is_dir():
         return [Path()]
     paths = [Path(os.path.normpath(path.absolute())) for path in inputs]
@@ -100,7 +100,7 @@ def _places(inputs: list[Path]) -> list[Path]:
 def _images_in(folder: Path, output: Path) -> list[Path]:
     inside, result = folder.resolve(), output.resolve()
     if inside == result:
-        raise InputError(f"{output} is the input folder, so results would pass for inputs. Give another -o.")
+        raise InputError(f"{output} is the input folder, so results would be taken for inputs. Give another -o.")
     found = find_images(folder, SUFFIXES)
     if result.is_relative_to(inside):  # Earlier results are not inputs.
         found = [path for path in found if not path.parent.resolve().is_relative_to(result)]
@@ -109,8 +109,8 @@ def _images_in(folder: Path, output: Path) -> list[Path]:
     return found
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for every name of a file: through links, and in any case where the file system ignores case."""
+def _file_id(path: Path) -> tuple[int, int] | None:
+    """Return (device, inode), which is the same through links and on case-insensitive file systems, or None."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""A run of the command: alone, or as one of torchrun's processes, which share out the files."""
+"""Running the jobs in one process, or split between the processes that torchrun starts."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from mat_arch.weights.fitting import load
 def run_jobs(
     jobs: Sequence[Job], weights: Path, scale: int | None, tile: int | None, self_ensemble: bool, overwrite: bool
 ) -> Counter[str] | None:
-    """The counts of `Batch.run` over all processes, for the first of them. The others get None."""
+    """Run `jobs`. Return the counts of `Batch.run` summed over all processes on rank 0, and None on other ranks."""
     net = load(weights, self_ensemble=self_ensemble)
     if scale not in (None, net.upscale):
         raise InputError(f"{weights} upscales by {net.upscale}, not {scale}. Leave out --scale, or use other weights.")
@@ -30,13 +30,13 @@ def run_jobs(
     batch = Batch(net.to(device), tile, overwrite)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return batch.run(jobs)
-    # A store is all that they need to share. One rank may finish long before another.
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=timedelta(days=30)))
+    # The ranks need only a key-value store. The timeout is long because one may finish long before another.
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(days=30)))
     store = dist.PrefixStore(f"mat_arch/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     store.set(f"listed/{rank}", "")
-    store.wait([f"listed/{other}" for other in range(ranks)])  # Every rank has listed the files before any is written.
-    store.set(f"counts/{rank}", json.dumps(batch.run(jobs[rank::ranks], show_progress=rank == 0)))
+    store.wait([f"listed/{other}" for other in range(world_size)])  # No rank writes until all have listed the files.
+    store.set(f"counts/{rank}", json.dumps(batch.run(jobs[rank::world_size], show_progress=rank == 0)))
     if rank:
         return None
-    # The first waits for all, because torchrun kills the rest as soon as one exits with a failure.
-    return sum((Counter(json.loads(store.get(f"counts/{other}"))) for other in range(ranks)), Counter[str]())
+    # Rank 0 waits for all ranks, because torchrun kills the others as soon as one exits with an error.
+    return sum((Counter(json.loads(store.get(f"counts/{other}"))) for other in range(world_size)), Counter[str]())

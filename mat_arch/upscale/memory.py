@@ -1,4 +1,4 @@
-"""How much memory there is, and how much the network needs."""
+"""Measuring the free memory, and estimating how much the network needs."""
 
 import os
 from contextlib import suppress
@@ -16,30 +16,30 @@ _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-_FUSED = ("auto", "numba", "triton")
+_FUSED_BACKENDS = ("auto", "numba", "triton")
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that this process can still take on `device`."""
+    """Return the number of bytes that this process can still allocate on `device`."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine
     shared = min([psutil.virtual_memory().available, *_free_in_cgroups()])
-    return max(min([shared // ranks, *_free_under_ulimit()]), 0)
+    return max(min([shared // processes, *_free_under_ulimit()]), 0)
 
 
 def bytes_per_pixel(net: MAT, device: torch.device) -> int:
-    """The network's peak for each input pixel, rounded up from measurements of MAT-light and MAT on a CPU."""
+    """Estimate the peak memory per input pixel, rounded up from measurements of MAT-light and MAT on a CPU."""
     config, ops = net.config, net.ops
-    fused = device.type in ("cpu", "cuda") and getattr(ops, "backend", "") in _FUSED and not ops.edited()
-    widest = max(3, config["mlp_ratio"], config["expanded_ratio"]) * config["num_feat"]  # qkv, as published
-    enlarged = (64 if config["upsampler"] == "pixelshuffle" else config["num_out_ch"]) * net.upscale**2
-    return int(4 * (widest * (3.2 if fused else 6) + enlarged * (6 if net.self_ensemble else 3.5)))
+    fused = device.type in ("cpu", "cuda") and getattr(ops, "backend", "") in _FUSED_BACKENDS and not ops.edited()
+    widest = max(3, config["mlp_ratio"], config["expanded_ratio"]) * config["num_feat"]  # 3 is for qkv.
+    upscaled = (64 if config["upsampler"] == "pixelshuffle" else config["num_out_ch"]) * net.upscale**2
+    return int(4 * (widest * (3.2 if fused else 6) + upscaled * (6 if net.self_ensemble else 3.5)))
 
 
 def _free_in_cgroups() -> list[int]:
-    """What is left under each limit of a container. The page cache counts as free, since the kernel gives it up."""
+    """Return the bytes left under each cgroup (container) limit. The page cache can be reclaimed, so it is free."""
     free = []
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controller, name = line.split(":", 2)

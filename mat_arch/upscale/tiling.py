@@ -1,4 +1,4 @@
-"""Pixels through a function in overlapping tiles, blended so that no seam shows."""
+"""Upscaling an image in overlapping tiles, which are blended so that no seam shows."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -16,36 +16,36 @@ FADE = 16
 
 
 class Span(NamedTuple):
-    """Along one axis, in input pixels: what a tile sees, what is used of it, and how much of that the next shares."""
+    """A tile along one axis, in input pixels: the range read, the range used, and the overlap with the next tile."""
 
-    seen: slice
+    read: slice
     used: slice
-    shared: int
+    overlap: int
 
 
-def reach(net: MAT) -> int:
-    """How far the widest attention window extends from its query."""
+def window_radius(net: MAT) -> int:
+    """Return how many pixels the widest attention window extends from its query."""
     sizes, rows = net.config["kernel_sizes"], net.config["dilations"]
     return max(size // 2 * dilation for row in rows for size, dilation in zip(sizes, row, strict=True))
 
 
 def margin(net: MAT) -> int:
-    """What a tile sees beyond its own pixels, on each side."""
-    return reach(net) + FADE
+    """Return how many pixels of context a tile reads on each side."""
+    return window_radius(net) + FADE
 
 
 def spans(length: int, tile: int, net: MAT) -> list[Span]:
-    """Equal tiles of at most `tile` pixels, so the last is never a sliver.
+    """Split an axis into equal tiles of at most `tile` pixels, so that the last is never a sliver.
 
-    Each sees so far that every pixel used, in a fade too, has the windows that it has in the whole image.
+    Each tile reads enough context that every pixel used, overlaps included, has the same windows as in the full image.
     """
     count = -(-length // tile)
     fade = min(FADE, length // count // 2)
     result = []
     for start, stop in pairwise(length * i // count for i in range(count + 1)):
         before, after = fade * (start > 0), fade * (stop < length)
-        first = max(min(start - before - reach(net), length - net.min_side), 0)
-        last = min(max(stop + after + reach(net), first + net.min_side), length)
+        first = max(min(start - before - window_radius(net), length - net.min_side), 0)
+        last = min(max(stop + after + window_radius(net), first + net.min_side), length)
         result.append(Span(slice(first, last), slice(start - before, stop + after), 2 * after))
     return result
 
@@ -57,23 +57,23 @@ def blend_tiles(
     compute: Callable[[slice, slice], Tensor],
     store: Callable[[int, int, Tensor], None],
 ) -> None:
-    """`compute` enlarges a region to (C, H, W), and `store` gets each finished block with its top and left.
+    """Upscale each tile to (C, H, W) with `compute`, blend it with its neighbours, and call `store(top, left, block)`.
 
-    Only the strips still to be faded are kept, so there is never a floating-point copy of the whole result.
+    Only the strips still to be blended are kept, so there is never a floating-point copy of the whole result.
     """
     above: dict[int, Tensor | None] = {}
     for row in rows:
         left = None
         for index, column in enumerate(columns):
-            block = compute(row.seen, column.seen)[:, _used(row, scale), _used(column, scale)]
-            block, left = _fade(left, block, column.shared * scale)
-            block, above[index] = _fade(above.get(index), block.mT, row.shared * scale)
+            block = compute(row.read, column.read)[:, _used_in_output(row, scale), _used_in_output(column, scale)]
+            block, left = _fade(left, block, column.overlap * scale)
+            block, above[index] = _fade(above.get(index), block.mT, row.overlap * scale)
             store(row.used.start * scale, column.used.start * scale, block.mT)
             del block  # before the next tile needs its memory
 
 
-def _used(span: Span, scale: int) -> slice:
-    return slice((span.used.start - span.seen.start) * scale, (span.used.stop - span.seen.start) * scale)
+def _used_in_output(span: Span, scale: int) -> slice:
+    return slice((span.used.start - span.read.start) * scale, (span.used.stop - span.read.start) * scale)
 
 
 def _fade(previous: Tensor | None, block: Tensor, keep: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Pixels of any depth and channels through the network, whole if memory allows and otherwise in tiles."""
+"""Running the network on an image array: in one pass if memory allows, and otherwise in tiles."""
 
 import math
 from collections.abc import Callable
@@ -10,97 +10,97 @@ from torch import Tensor
 
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
-from mat_arch.images.picture import has_alpha, white
+from mat_arch.images.picture import has_alpha, max_value
 from mat_arch.upscale import alpha, memory, tiling
 from mat_arch.utils.devices import is_out_of_memory
 
-USABLE = 0.7  # Of the free memory. The rest is for the allocator's waste, and for reading and writing meanwhile.
+USABLE_MEMORY = 0.7  # Fraction of the free memory. The rest is for allocator overhead, and reading and writing files.
 LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass
 class Upscaler:
-    """`tile` bounds a tile's side in input pixels. `report` hears of tiling, and `progress` of each share done."""
+    """Upscales arrays in tiles of at most `tile` input pixels a side, or as large as the memory allows."""
 
     net: MAT
     tile: int | None = None
-    report: Callable[[str], object] = lambda message: None
-    progress: Callable[[float], object] = lambda share: None
+    on_message: Callable[[str], object] = lambda message: None  # Receives notices about tiling.
+    on_progress: Callable[[float], object] = lambda fraction: None  # Receives the fraction just finished.
 
     def __post_init__(self) -> None:
         if self.tile is not None and not (isinstance(self.tile, (int, np.integer)) and self.tile >= tiling.MIN_TILE):
-            raise InputError(f"tile is {self.tile!r}. Give {tiling.MIN_TILE} or more, or leave it to be chosen.")
+            raise InputError(f"tile is {self.tile!r}. Give {tiling.MIN_TILE} or more, or leave it out.")
         channels = self.net.config["num_in_ch"], self.net.config["num_out_ch"]
         if channels not in ((1, 1), (3, 3)):
             raise InputError("the network takes {} channels and gives {}. Use one for RGB or grey.".format(*channels))
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """(H, W, C) to (scale H, scale W, C) of the same type: uint8, uint16, or float32 in [0, 1]."""
+        """Upscale (H, W, C) to (scale × H, scale × W, C) of the same dtype: uint8, uint16, or float32 in [0, 1]."""
         height, width, channels = pixels.shape
         result = np.empty((height * self.net.upscale, width * self.net.upscale, channels), pixels.dtype)
         if not has_alpha(pixels):
-            self._enlarge(pixels, result, 1)
+            self._upscale_into(pixels, result, 1)
             return result
         opacity = np.ascontiguousarray(pixels[..., -1])
         flat = opacity.min() == opacity.max()
-        self._enlarge(alpha.fill_hidden(pixels[..., :-1], opacity), result[..., :-1], 1 if flat else 0.5)
+        self._upscale_into(alpha.fill_hidden(pixels[..., :-1], opacity), result[..., :-1], 1 if flat else 0.5)
         if flat:
             result[..., -1] = opacity[0, 0]
         else:
-            self._enlarge(pixels[..., -1:], result[..., -1:], 0.5)
-            alpha.confine(result[..., -1], opacity)
+            self._upscale_into(pixels[..., -1:], result[..., -1:], 0.5)
+            alpha.clamp_to_neighbours(result[..., -1], opacity)
         return result
 
-    def _enlarge(self, pixels: np.ndarray, result: np.ndarray, share: float) -> None:
+    def _upscale_into(self, pixels: np.ndarray, result: np.ndarray, fraction: float) -> None:
         if _is_grey(pixels):  # The network would tint grey that is stored as RGB.
             pixels = pixels[..., :1]
         tile = min(self.tile or math.inf, self._largest_tile(pixels, result))
         while True:
             try:
-                return self._in_tiles(pixels, result, int(tile), share)
+                return self._run_tiles(pixels, result, int(tile), fraction)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if tile // 2 < tiling.MIN_TILE:
                     raise MemoryError from None
-            # Outside the handler, whose traceback holds on to the tensors.
+            # Retry outside the except block, whose traceback keeps the tensors alive.
             tile //= 2
             torch.cuda.empty_cache()
-            self.report("out of memory, so trying smaller tiles")
+            self.on_message("out of memory, retrying with smaller tiles")
 
     def _largest_tile(self, pixels: np.ndarray, result: np.ndarray) -> int:
-        """The image's longer side if it fits whole."""
+        """Return the largest tile side that fits in memory, or the image's longer side if the whole image fits."""
         height, width, channels = pixels.shape
         device = self.net.mean.device
-        free = memory.free_memory(device) - (0 if device.type == "cuda" else result.nbytes)  # not yet touched
+        free = memory.free_memory(device) - (0 if device.type == "cuda" else result.nbytes)  # not resident yet
         batch = channels if self.net.config["num_in_ch"] == 1 else 1
-        area = max(int(free * USABLE), 0) // (memory.bytes_per_pixel(self.net, device) * batch)
+        area = max(int(free * USABLE_MEMORY), 0) // (memory.bytes_per_pixel(self.net, device) * batch)
         if max(height, self.net.min_side) * max(width, self.net.min_side) <= area:
             return max(height, width)
         return max(math.isqrt(area) - 2 * tiling.margin(self.net), self.net.min_side)
 
     @torch.inference_mode()
-    def _in_tiles(self, pixels: np.ndarray, result: np.ndarray, tile: int, share: float) -> None:
+    def _run_tiles(self, pixels: np.ndarray, result: np.ndarray, tile: int, fraction: float) -> None:
         rows, columns = (tiling.spans(length, tile, self.net) for length in pixels.shape[:2])
-        count, peak = len(rows) * len(columns), white(pixels)
+        count, peak = len(rows) * len(columns), max_value(pixels)
         if count > 1 and tile != self.tile:
-            self.report(f"too large for the free memory, so it goes in {len(columns)} × {len(rows)} blended tiles")
+            self.on_message(f"too large for the free memory, so using {len(columns)} × {len(rows)} blended tiles")
 
         def compute(row: slice, column: slice) -> Tensor:
             x = torch.from_numpy(pixels[row, column].astype(np.float32, order="C")).to(self.net.mean.device)
-            return self._restore(x.div_(peak).permute(2, 0, 1).to(self.net.mean.dtype))
+            return self._forward(x.div_(peak).permute(2, 0, 1).to(self.net.mean.dtype))
 
         def store(top: int, left: int, block: Tensor) -> None:
             block = block.clamp_(0, 1) if peak == 1 else block.clamp_(0, 1).mul_(peak).round_()
             planes = block.cpu().expand(result.shape[2], -1, -1).numpy()
-            for channel, plane in enumerate(planes):  # NumPy interleaves fastest by planes.
+            for channel, plane in enumerate(planes):  # NumPy copies fastest one channel at a time.
                 result[top : top + plane.shape[0], left : left + plane.shape[1], channel] = plane
-            self.progress(share / count)
+            self.on_progress(fraction / count)
 
         tiling.blend_tiles(rows, columns, self.net.upscale, compute, store)
 
-    def _restore(self, x: Tensor) -> Tensor:
-        """(C, H, W), grey or RGB, whichever of the two the network is for."""
+    def _forward(self, x: Tensor) -> Tensor:
+        """Run the network on a grey or RGB (C, H, W) tensor, converting if the network expects the other kind."""
         if self.net.config["num_in_ch"] == 1:
             return self.net(x[:, None])[:, 0].float()
         y = self.net(x.expand(1, 3, -1, -1))[0].float()

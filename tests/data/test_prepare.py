@@ -32,14 +32,14 @@ def prepare(line):
     main(line.split())
 
 
-def refusal(line):
+def error_from(line):
     with pytest.raises(SystemExit) as error:
         prepare(line)
     return error.value.code
 
 
 def crops(name, scale=1):
-    """An LMDB's images, read without our code, and checked against its index."""
+    """Return an LMDB's images, read without the package's code, after checking them against its index."""
     root = f"{name}/{name}_train_{'HR' if scale == 1 else f'LR_bicubic_X{scale}'}_sub.lmdb"
     with lmdb.open(root, readonly=True) as environment, environment.begin() as transaction:
         images = {key.decode("ascii"): load(io.BytesIO(value)) for key, value in transaction.cursor()}
@@ -48,7 +48,7 @@ def crops(name, scale=1):
     return images
 
 
-def test_crops_are_cut_from_the_resized_whole_and_align_at_every_scale(tmp_path):
+def test_crops_are_cut_from_the_resized_image_and_align_at_every_scale(tmp_path):
     image = noise(503, 755)
     save(tmp_path / "hr/a.png", image)
     prepare("train hr Set")
@@ -61,7 +61,7 @@ def test_crops_are_cut_from_the_resized_whole_and_align_at_every_scale(tmp_path)
             np.testing.assert_array_equal(crop, expected)
 
 
-def test_a_short_side_stays_whole(tmp_path):
+def test_a_side_shorter_than_a_crop_is_not_split(tmp_path):
     save(tmp_path / "hr/a.png", noise(50, 720))
     prepare("train hr Set --scale 3")
     assert [crop.shape for crop in crops("Set", 3).values()] == [(16, 160, 3)] * 2
@@ -80,7 +80,7 @@ def test_folders_with_clashing_and_awkward_names_make_one_set(tmp_path):
     assert not any(mark in key for key in crops("Set") for mark in ". ")
 
 
-def test_an_interrupted_run_goes_on_where_it_stopped(photos, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_where_it_stopped(photos, tmp_path, monkeypatch):
     add, budget = LmdbWriter.add, iter(range(10))  # Two images in all four databases, and one in two.
 
     def interrupted(*arguments):
@@ -90,13 +90,13 @@ def test_an_interrupted_run_goes_on_where_it_stopped(photos, tmp_path, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(LmdbWriter, "add", interrupted)
-        assert refusal("train hr Set") == 130
+        assert error_from("train hr Set") == 130
     assert not list(tmp_path.rglob("meta_info.txt"))
 
     save(photos / "a.png", noise(24, 24, seed=9))
-    cut, work = training_set._cut, []
+    encode, work = training_set._encode_crops, []
     monkeypatch.setattr(
-        training_set, "_cut", lambda file, scales: work.append((file.stem, scales)) or cut(file, scales)
+        training_set, "_encode_crops", lambda file, scales: work.append((file.stem, scales)) or encode(file, scales)
     )
     prepare("train hr Set")
     assert sorted(work) == [("a", [1, 2, 3, 4]), ("c", [3, 4])]
@@ -108,7 +108,7 @@ def test_an_interrupted_run_goes_on_where_it_stopped(photos, tmp_path, monkeypat
 def test_a_set_takes_more_images_and_scales_but_is_never_replaced(photos, tmp_path):
     save(tmp_path / "more/d.png", noise(24, 24))
     prepare("train hr Set --scale 2")
-    assert "made from other images" in refusal("train more Set")
+    assert "made from other images" in error_from("train more Set")
     assert len(crops("Set")) == 3
     prepare("train hr more Set --scale 4")
     assert [len(crops("Set", scale)) for scale in (1, 2, 4)] == [4, 4, 4]
@@ -123,19 +123,19 @@ def test_a_database_outgrows_its_first_map(tmp_path):
 
 @pytest.mark.parametrize("job", ["train", "benchmark"])
 def test_bad_sources_are_named_and_leave_no_set(job, photos, tmp_path):
-    assert "nowhere is not a folder" in refusal(f"{job} nowhere Set")
+    assert "nowhere is not a folder" in error_from(f"{job} nowhere Set")
     (tmp_path / "empty").mkdir()
-    assert "empty holds no images" in refusal(f"{job} empty Set")
+    assert "empty holds no images" in error_from(f"{job} empty Set")
     (photos / "c.png").write_bytes((photos / "c.png").read_bytes()[:200])
-    assert "c.png is damaged" in refusal(f"{job} hr Set")
+    assert "c.png is damaged" in error_from(f"{job} hr Set")
     save(photos / "c.png", noise(3, 50))
-    assert "c.png has a side of fewer" in refusal(f"{job} hr Set")
+    assert "c.png has a side of fewer" in error_from(f"{job} hr Set")
     assert not list(tmp_path.glob("Set/*"))
 
 
 def test_a_forgotten_out_is_noticed(photos, tmp_path):
     save(tmp_path / "more/d.png", noise(24, 24))
-    assert "the last argument is OUT" in refusal("train hr more")
+    assert "the last argument is OUT" in error_from("train hr more")
 
 
 def test_benchmark_trims_for_each_scale_and_can_be_run_again_in_place(photos):
@@ -148,12 +148,12 @@ def test_benchmark_trims_for_each_scale_and_can_be_run_again_in_place(photos):
 
 def test_benchmark_neither_mixes_sets_nor_overwrites_originals(photos, tmp_path):
     prepare("benchmark hr Set")
-    assert "would be overwritten" in refusal("benchmark Set/GTmod2 Set")
-    assert "several folders" in refusal("benchmark Set Other")
+    assert "would be overwritten" in error_from("benchmark Set/GTmod2 Set")
+    assert "several folders" in error_from("benchmark Set Other")
     (photos / "a.png").rename(photos / "b.PNG")
-    assert "differ only in their suffix" in refusal("benchmark hr Other")
+    assert "differ only in their suffix" in error_from("benchmark hr Other")
     (photos / "b.PNG").unlink()
-    assert "a.png is not from hr" in refusal("benchmark hr Set")
+    assert "a.png is not from hr" in error_from("benchmark hr Set")
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs PngSuite")
@@ -169,7 +169,7 @@ def test_options_keeps_an_edited_file(tmp_path):
     for _ in range(2):
         prepare("options mine")
     (tmp_path / "mine/quickstart/test.yml").write_text("edited")
-    assert "test.yml exists and differs" in refusal("options mine")
+    assert "test.yml exists and differs" in error_from("options mine")
     assert (tmp_path / "mine/quickstart/test.yml").read_text() == "edited"
 
 

@@ -10,7 +10,7 @@ from tests.tiny import SHARED
 
 
 def shrink_rows_exactly(image, scale):
-    """The definition in rational numbers, one output row at a time."""
+    """Downscale the height by the definition of bicubic, in exact fractions, one output row at a time."""
 
     def cubic(x):
         if x <= 1:

@@ -10,7 +10,7 @@ from torch import nn
 
 from mat_arch.analyze import main
 from mat_arch.analyze.counting import count_multi_adds, count_parameters
-from mat_arch.analyze.models import AnalyzedModel, untrained
+from mat_arch.analyze.models import AnalyzedModel, build_untrained
 from mat_arch.analyze.timing import resident_peak
 from mat_arch.config.reading import read_options
 from tests.tiny import ROOT, TINY
@@ -30,14 +30,14 @@ PARAMETERS = {
 }
 
 
-def subject(name):
+def model_from(name):
     path = ROOT / f"options/{name}.yml"
-    return untrained(path, read_options(path))
+    return build_untrained(path, read_options(path))
 
 
 def test_every_ablation_has_the_papers_parameters():
     names = [file.stem for file in (ROOT / "options/ablation").glob("*.yml")]
-    counts = {name: count_parameters(subject(f"ablation/{name}")) for name in names}
+    counts = {name: count_parameters(model_from(f"ablation/{name}")) for name in names}
     assert len(counts) == 20
     assert counts == dict.fromkeys(names, 694_420) | PARAMETERS
 
@@ -54,7 +54,7 @@ def test_every_ablation_has_the_papers_parameters():
     ],
 )
 def test_the_published_models_cost_what_the_paper_says(name, output, parameters, multi_adds, products):
-    net = subject(f"test/{name}")
+    net = model_from(f"test/{name}")
     count = count_multi_adds(net, *(side // net.scale for side in output))
     assert count_parameters(net) == parameters
     assert count.total / 1e9 == pytest.approx(multi_adds, abs=0.1)
@@ -82,7 +82,7 @@ def test_memory_that_is_freed_again_counts_in_the_peak():
     assert resident_peak(work) == pytest.approx(100 << 20, rel=0.1)
 
 
-def test_the_command_sets_mat_beside_swinir(tmp_path, capsys, monkeypatch):
+def test_the_command_compares_mat_with_swinir(tmp_path, capsys, monkeypatch):
     # The training tests share the fork server, and have chosen what it imports.
     monkeypatch.setattr(multiprocessing.context.BaseContext, "set_forkserver_preload", lambda *_: None)
     swinir = {"type": "SwinIR", "upscale": 2, "window_size": 8, "depths": [2], "num_heads": [2], "embed_dim": 8}
@@ -94,7 +94,7 @@ def test_the_command_sets_mat_beside_swinir(tmp_path, capsys, monkeypatch):
     rows = list(csv.DictReader((tmp_path / "cost.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == ["mat", "swinir"]
     assert all(float(row["latency_ms"]) > 0 and float(row["peak_mib"]) > 0 for row in rows)
-    theirs = untrained(tmp_path, read_options(tmp_path / "swinir.yml")).net
+    theirs = build_untrained(tmp_path, read_options(tmp_path / "swinir.yml")).net
     pixels = 152 * 104  # whole windows
     convolutions = 9 * (3 * 8 + 8 * 8 + 8 * 8 + 8 * 12)
     blocks = 2 * (4 * 8 * 8 + 2 * 8 * 32 + 2 * 64 * 8)

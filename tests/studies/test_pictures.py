@@ -14,7 +14,7 @@ from torch import nn
 
 import mat_arch
 from mat_arch.analyze import main
-from mat_arch.analyze.erf import receptive_field, side_holding
+from mat_arch.analyze.erf import covering_side, receptive_field
 from mat_arch.analyze.lam import attribute, diffusion_index
 from mat_arch.analyze.models import AnalyzedModel
 from mat_arch.images.resize import downscale
@@ -33,8 +33,8 @@ def tiny_mat(scale=2):
     return net.eval()
 
 
-def sums(depth):
-    """A stack of 3 × 3 convolutions whose weights are all 1 / 27."""
+def box_filters(depth):
+    """Return a stack of 3 × 3 convolutions whose weights are all 1 / 27."""
     net = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1, bias=False) for _ in range(depth)))
     for weight in net.parameters():
         nn.init.constant_(weight, 1 / 27)
@@ -59,7 +59,7 @@ def test_attributions_sum_to_the_change_in_the_detector():
 def test_attributions_are_finite_where_the_image_is_flat_and_zero_out_of_reach():
     low = np.zeros((40, 40, 3), np.uint8)
     low[:, 24:] = 255  # The patch's left part stays black, whatever the blur.
-    pixels = attribute(sums(1), low, 10, 12).pixels
+    pixels = attribute(box_filters(1), low, 10, 12).pixels
     assert np.isfinite(pixels).all()
     assert pixels[11:30, 9:28].any()
     pixels[11:30, 9:28] = 0
@@ -75,22 +75,22 @@ def test_the_diffusion_index_is_that_of_ginis_mean_difference():
 
 @pytest.mark.parametrize(("depth", "size"), [(1, 16), (4, 16), (5, 21)])
 def test_the_field_of_plain_convolutions_is_their_support(depth, size):
-    field = receptive_field(sums(depth), [PHOTO[:size, :size], PHOTO[-size:, -size:]])
+    field = receptive_field(box_filters(depth), [PHOTO[:size, :size], PHOTO[-size:, -size:]])
     support = np.zeros((size, size), bool)
     support[size // 2 - depth : size // 2 + depth + 1, size // 2 - depth : size // 2 + depth + 1] = True
     assert np.array_equal(field > 0, support)
     assert field[size // 2 - depth, size // 2 - depth] == pytest.approx(np.log10(1 + 3 / 9**depth), rel=1e-5)
-    assert side_holding(field, 1 - 1e-9) == 2 * depth + 1
+    assert covering_side(field, 1 - 1e-9) == 2 * depth + 1
 
 
-def test_sides_hold_more_than_their_share():
-    assert [side_holding(np.ones((5, 5)), share) for share in (0.03, 0.04, 0.3, 0.5)] == [1, 3, 3, 5]
-    assert side_holding(np.ones((6, 6)), 0.99) == 6
+def test_the_covering_square_holds_more_than_the_threshold():
+    assert [covering_side(np.ones((5, 5)), threshold) for threshold in (0.03, 0.04, 0.3, 0.5)] == [1, 3, 3, 5]
+    assert covering_side(np.ones((6, 6)), 0.99) == 6
 
 
 @pytest.fixture
 def analyze(tmp_path, monkeypatch):
-    """Runs the command among an image, MAT's weights and SwinIR's option file, and returns the rows of its CSV."""
+    """Create images, weights and option files, and return a function that runs the command and reads its CSV."""
     from basicsr.archs.swinir_arch import SwinIR
 
     monkeypatch.chdir(tmp_path)

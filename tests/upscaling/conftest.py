@@ -14,7 +14,7 @@ def repeating_weights(tmp_path_factory):
 
 @pytest.fixture
 def upscale(repeating_weights, capsys, tmp_path, monkeypatch):
-    """Runs the command in `tmp_path`, with a network that repeats pixels. Checks its status and returns its text."""
+    """Return a function that upscales in `tmp_path` by repeating pixels, checks the status and returns the output."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, fails=False):

@@ -1,4 +1,4 @@
-"""PNG straight from its specification, slow and small: a judge that shares nothing with Pillow or OpenCV."""
+"""A small, slow PNG reader and writer that follows the specification and shares no code with Pillow or OpenCV."""
 
 import struct
 import zlib
@@ -21,7 +21,7 @@ def chunks(path):
 
 
 def write(path, pixels, depth=None, size=None, interlaced=False, **extra):
-    """`pixels` is (H, W, C). With a `depth` below 8 they are already packed, and `size` is (width, height)."""
+    """Write (H, W, C) `pixels`. With a `depth` below 8 they are already packed, and `size` is (width, height)."""
     height, width, channels = pixels.shape
     kind = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
     header = struct.pack(">2I5B", *(size or (width, height)), depth or 8 * pixels.itemsize, kind, 0, 0, interlaced)
@@ -35,7 +35,7 @@ def write(path, pixels, depth=None, size=None, interlaced=False, **extra):
 
 
 def read(path):
-    """(H, W, C) in 8 or 16 bits, with palettes looked up and tRNS turned into alpha."""
+    """Return (H, W, C) pixels in 8 or 16 bits, with palettes looked up and tRNS converted to alpha."""
     found = chunks(path)
     width, height, depth, kind, _, _, interlaced = struct.unpack(">2I5B", found[b"IHDR"])
     data = iter(zlib.decompress(found[b"IDAT"]))

@@ -1,4 +1,4 @@
-"""Names, failures, second runs and ranks."""
+"""Tests of the upscale command's output names, failures, second runs and torchrun ranks."""
 
 import subprocess
 import sys
@@ -17,14 +17,14 @@ from tests.upscaling.tools import doubled, noise, random_net
 
 
 def make(*names):
-    """Each image has a width of its own: 1, 2, 3 and so on."""
+    """Write an image for each name, with the widths 1, 2, 3 and so on."""
     for width, name in enumerate(names, 1):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(noise(3, width)).save(name)
 
 
 def widths(folder):
-    """For every file in `folder`, the width of the input that it came from."""
+    """Map every file in `folder` to the width of the input that it came from."""
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     return {path.relative_to(folder).as_posix(): Image.open(path).width // 2 for path in files}
 
@@ -103,7 +103,7 @@ def test_a_second_run_continues_the_first(upscale):
     np.testing.assert_array_equal(Image.open("in/big/a.png"), doubled(noise(3, 1)))
 
 
-def test_another_file_in_the_outputs_place_does_not_pass_for_it(upscale):
+def test_an_unrelated_file_at_the_output_path_is_reported(upscale):
     make("a.png", "other.png")
     before = Path("other.png").read_bytes()
     assert "other.png exists, and is not this image at ×2" in upscale("a.png", "-o", "other.png", fails=True)
@@ -158,7 +158,7 @@ def test_compare_puts_bicubic_on_the_left(upscale):
     np.testing.assert_allclose(left, ramp.resize((24, 8), Image.Resampling.BICUBIC), atol=1)
 
 
-def test_self_ensemble_is_the_networks(upscale):
+def test_self_ensemble_matches_the_networks_ensemble(upscale):
     net = random_net()
     write_checkpoint("random.pth", {"params": net.state_dict()}, net.config)
     make("a.png")

@@ -1,4 +1,4 @@
-"""Tiles, and the memory that decides on them."""
+"""Tests of tiling, and of the memory estimates that choose the tile size."""
 
 import subprocess
 import sys
@@ -18,12 +18,12 @@ from tests.upscaling.tools import TRAINED, doubled, filter_net, needs_shared, no
 CPU = torch.device("cpu")
 
 
-def sizes_seen(net, most=np.inf, error=None):
-    """The size of each input that `net` gets. One of more than `most` pixels raises `error`."""
+def sizes_seen(net, max_pixels=np.inf, error=None):
+    """Return a list that records the size of each input to `net`. An input above `max_pixels` raises `error`."""
     seen = []
 
     def look(module, inputs):
-        if inputs[0][0, 0].numel() > most:
+        if inputs[0][0, 0].numel() > max_pixels:
             raise error
         seen.append(tuple(inputs[0].shape[2:]))
 
@@ -41,12 +41,12 @@ def test_tiles_give_the_whole_images_result_for_a_local_network(height, width, t
 
 def test_every_pixel_used_has_its_whole_window_in_the_tile():
     net, random = MAT(), np.random.default_rng(0)
-    reach = 28  # The range of 9, at a dilation of 7.
+    reach = 28  # The window size 9, at a dilation of 7.
     for length, tile in random.integers((1, 16), (700, 200), (300, 2)).tolist():
         for span in tiling.spans(length, tile, net):
-            assert span.seen.start <= max(span.used.start - reach, 0)
-            assert min(span.used.stop + reach, length) <= span.seen.stop <= length
-            assert min(64, length) <= span.seen.stop - span.seen.start <= tile + 2 * (reach + 16)
+            assert span.read.start <= max(span.used.start - reach, 0)
+            assert min(span.used.stop + reach, length) <= span.read.stop <= length
+            assert min(64, length) <= span.read.stop - span.read.start <= tile + 2 * (reach + 16)
 
 
 def test_tiles_that_disagree_fade_into_each_other():
@@ -72,15 +72,15 @@ def test_trained_weights_show_no_seam():
 
 
 def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
-    net, pixels, said = filter_net(), noise(200, 300), []
+    net, pixels, messages = filter_net(), noise(200, 300), []
     seen = sizes_seen(net)
-    Upscaler(net, report=said.append)(pixels)
-    assert seen == [(200, 300)] and not said
+    Upscaler(net, on_message=messages.append)(pixels)
+    assert seen == [(200, 300)] and not messages
 
     seen.clear()
     monkeypatch.setattr(memory, "free_memory", lambda device: 30_000 * memory.bytes_per_pixel(net, CPU))
-    np.testing.assert_array_equal(Upscaler(net, report=said.append)(pixels), doubled(pixels))
-    assert max(map(np.prod, seen)) < 30_000 and "blended tiles" in said[0]
+    np.testing.assert_array_equal(Upscaler(net, on_message=messages.append)(pixels), doubled(pixels))
+    assert max(map(np.prod, seen)) < 30_000 and "blended tiles" in messages[0]
 
 
 def cpu_allocator_error():
@@ -97,7 +97,7 @@ def test_running_out_of_memory_leads_to_smaller_tiles(error):
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a bug"), MemoryError()])
-def test_an_error_that_tiles_cannot_cure_is_not_swallowed(error):
+def test_an_error_that_tiles_cannot_fix_is_not_swallowed(error):
     net = random_net()
     sizes_seen(net, 0, error)
     with pytest.raises(type(error)):
@@ -131,10 +131,10 @@ UNDER_A_LIMIT = """
 import resource, psutil
 from mat_arch.upscale.upscaler import Upscaler
 from tests.upscaling.tools import doubled, filter_net, noise
-enlarge, pixels = Upscaler(filter_net(), report=print), noise(1000, 1000)
-enlarge(pixels[:100, :100])
+upscaler, pixels = Upscaler(filter_net(), on_message=print), noise(1000, 1000)
+upscaler(pixels[:100, :100])
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 250_000_000, -1))
-assert (enlarge(pixels) == doubled(pixels)).all()
+assert (upscaler(pixels) == doubled(pixels)).all()
 """
 
 

@@ -14,7 +14,7 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the benchma
 
 
 def filter_net(kernel=((0, 0, 0), (0, 1, 0), (0, 0, 0)), channels=3):
-    """A real MAT ×2 that filters with `kernel` and then repeats each pixel. By default it only repeats."""
+    """Return a real MAT ×2 that filters with `kernel` and then repeats each pixel. By default it only repeats."""
     net = MAT(**TINY, num_in_ch=channels, num_out_ch=channels, upscale=2).eval().requires_grad_(False)
     for parameter in net.parameters():
         parameter.zero_()
@@ -34,7 +34,7 @@ def doubled(pixels):
 
 
 def noise(height, width, channels=3, dtype=np.uint8):
-    """Alpha is at least a half, so that every colour counts."""
+    """Return a random image. Its alpha, if any, is at least a half, so that every colour is visible."""
     peak = np.iinfo(dtype).max
     pixels = np.random.default_rng(height * width).integers(0, peak + 1, (height, width, channels), dtype)
     if channels in (2, 4):
@@ -57,7 +57,7 @@ def linear_grey_profile():
 
 
 def cmyk_profile():
-    """A press whose cyan prints as the grey of L* = 50.2, and every other ink as black."""
+    """Return a printer profile in which cyan prints as the grey of L* = 50.2, and every other ink as black."""
     ramp, identity = bytes(range(256)), (np.eye(3) * 65536).astype(">i4").tobytes()
     lab = b"".join(bytes([{0: 255, 8: 128}.get(corner, 0), 128, 128]) for corner in range(16))
     table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + lab + ramp * 3
