@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and how commands report them."""
+"""Errors that the user can fix, and how commands report them."""
 
 import shlex
 import sys
@@ -7,25 +7,25 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """Bad input. The message names the file or key, the cause and the cure."""
+    """Bad input. The message names the file or key, the cause and the fix."""
 
 
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
-    """End a command on bad input, a broken installation or Ctrl-C with a message in place of a traceback."""
+    """Exit without a traceback on bad input, a broken installation or Ctrl-C. The first two print a message."""
     try:
         yield
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except ImportError as error:
-        if not (advice := _advice(error)):
+        if not (advice := _install_advice(error)):
             raise
         sys.exit(f"error: {advice}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _advice(error: ImportError) -> str | None:
+def _install_advice(error: ImportError) -> str | None:
     python = f"{shlex.quote(sys.executable)} -m"
     if error.name == "basicsr":
         return f"this needs BasicSR, which is not installed. Run\n    {python} mat_arch.install_basicsr"

@@ -1,4 +1,4 @@
-"""Install BasicSR beside this package, on any Python, and without the libraries that it asks for and does not need."""
+"""Install BasicSR into this environment, on any Python version, without its unnecessary dependencies."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from mat_arch.errors import InputError, exit_on_input_error
 from mat_arch.utils.parsers import command_parser
 
 VERSION = "1.4.2"
-# BasicSR's setup.py looks in locals() for the version that exec() has defined. From Python 3.13 on, it is not there.
+# BasicSR's setup.py reads its version from locals() after exec(), which fails from Python 3.13 on. This patches it.
 _SITECUSTOMIZE = f"""
 import builtins, sys
 

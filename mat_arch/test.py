@@ -1,4 +1,4 @@
-"""Score weights on benchmarks through BasicSR, into results/<name> under the working directory."""
+"""Evaluate weights on benchmarks with BasicSR. The results go to results/<name> under the working directory."""
 
 from mat_arch.errors import exit_on_input_error
 from mat_arch.runner.arguments import parse_arguments

@@ -1,4 +1,4 @@
-"""Train through BasicSR. The run goes to experiments/<name> under the working directory.
+"""Train a network with BasicSR. The run is saved in experiments/<name> under the working directory.
 
 For several GPUs, start it with `torchrun --nproc_per_node N -m mat_arch.train`.
 """

@@ -1,4 +1,4 @@
-"""Reading option files and `--force_yml`. Neither runs code, and neither needs torch or BasicSR."""
+"""Read option files and `--force_yml` overrides, without executing code or importing torch or BasicSR."""
 
 import re
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = ("name", "suffix", "dataroot_gt", "dataroot_lq", "project", "resume_id")  # Even if they look like 007.
+_TEXT_KEYS = ("name", "suffix", "dataroot_gt", "dataroot_lq", "project", "resume_id")  # Always strings, even 007.
 
 
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """A number or a truth value is one in quotes too."""
+        """Parse numbers and booleans as such even when they are quoted."""
         unquoted = super().resolve(kind, value, (True, False))
         if unquoted.removeprefix(_TAG) in ("int", "float", "bool"):
             return unquoted
@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, value in node.value:
-            if str(key.value) in seen:  # YAML would keep the later one without a word.
+            if str(key.value) in seen:  # PyYAML would silently keep the later value.
                 raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
             if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and value.tag != f"{_TAG}null":
@@ -34,64 +34,65 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# YAML 1.1 takes 5e-4, 2.5e5 and None for text.
+# YAML 1.1 would read 5e-4, 2.5e5 and None as strings.
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), "+-.0123456789")
 _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), "N")
 
 
 def read_options(path: Path, overrides: Iterable[str] = ()) -> Options:
-    """The options in a file, over those of the file that its `base` names and under `overrides` (`a:b=value`)."""
+    """Return a file's options, merged into those of its `base` file, with `overrides` (`a:b=value`) applied last."""
     opt = _read(path, ())
     for override in overrides:
-        _override(opt, override)
+        _apply_override(opt, override)
     return opt
 
 
-def _read(path: Path, heirs: tuple[Path, ...]) -> Options:
+def _read(path: Path, chain: tuple[Path, ...]) -> Options:
+    """Read a file and its `base` files. `chain` has the files whose `base` led to this one."""
     if not path.is_file():
-        cure = f"Correct `base` in {heirs[-1]}." if heirs else "`python -m mat_arch.prepare options OUT` writes ours."
-        raise InputError(f"{path}: no such option file. {cure}")
-    if any(path.samefile(heir) for heir in heirs):
-        raise InputError(f"{heirs[-1]}: its `base` leads back to itself. Name another file.")
+        fix = f"Correct `base` in {chain[-1]}." if chain else "`python -m mat_arch.prepare options OUT` writes ours."
+        raise InputError(f"{path}: no such option file. {fix}")
+    if any(path.samefile(earlier) for earlier in chain):
+        raise InputError(f"{chain[-1]}: its `base` leads back to itself. Name another file.")
     opt = _parse(path.read_bytes(), str(path))
     if not isinstance(opt, dict):
         raise InputError(f"{path}: holds no `key: value` lines. Give an option file, such as those under options/.")
     base = opt.pop("base", None)
-    return opt if base is None else _merged(_read(path.parent / Path(str(base)).expanduser(), (*heirs, path)), opt)
+    return opt if base is None else _merge(_read(path.parent / Path(str(base)).expanduser(), (*chain, path)), opt)
 
 
 def _parse(text: bytes | str, source: str) -> Any:
     try:
-        return _unshared(yaml.load(text, _Loader))
+        return _expand_aliases(yaml.load(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        cure = "Write plain YAML, with ordinary spaces and no tabs or non-breaking ones."
-        raise InputError(f"{source}{line}: {error.problem}. {cure}") from None
+        fix = "Write plain YAML, with ordinary spaces and no tabs or non-breaking ones."
+        raise InputError(f"{source}{line}: {error.problem}. {fix}") from None
     except yaml.YAMLError:
         raise InputError(f"{source}: is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, LookupError, RecursionError) as error:
-        raise InputError(f"{source}: a value does not fit its tag or holds itself ({error}). Correct it.") from None
+        raise InputError(f"{source}: a value does not fit its tag or contains itself ({error}). Correct it.") from None
 
 
-def _unshared(value: Any) -> Any:
-    """A copy in which YAML's aliases are objects of their own, so that changing one leaves the others."""
+def _expand_aliases(value: Any) -> Any:
+    """Return a deep copy in which each YAML alias is a separate object, so that changing one leaves the others."""
     if isinstance(value, dict):
-        return {str(key): _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+        return {str(key): _expand_aliases(item) for key, item in value.items()}
+    return [_expand_aliases(item) for item in value] if isinstance(value, list) else value
 
 
-def _merged(base: Options, opt: Options) -> Options:
+def _merge(base: Options, opt: Options) -> Options:
     merged = dict(base)
     for key, value in opt.items():
         old = base.get(key)
         inherits = isinstance(old, dict) and isinstance(value, dict)
-        if inherits and key in ("optim_g", "scheduler", "pixel_opt"):  # Another type has other keys.
+        if inherits and key in ("optim_g", "scheduler", "pixel_opt"):  # A different `type` inherits no keys.
             inherits = value.get("type", base[key].get("type")) == base[key].get("type")
-        merged[key] = _merged(base[key], value) if inherits else value
+        merged[key] = _merge(base[key], value) if inherits else value
     return merged
 
 
-def _override(opt: Options, override: str) -> None:
+def _apply_override(opt: Options, override: str) -> None:
     source = f"--force_yml {override}"
     keys, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
@@ -102,10 +103,10 @@ def _override(opt: Options, override: str) -> None:
             opt[section] = {}
         opt = opt[section]
         if not isinstance(opt, dict):
-            raise InputError(f"{source}: `{section}` is a value, with no keys below it. Give it a whole new value.")
+            raise InputError(f"{source}: `{section}` is a value, with no keys below it. Replace its entire value.")
     if text.lower() in ("none", "null", "~", "") and (key, text) != ("reduction", "none"):
         opt[key] = None
     elif key not in _TEXT_KEYS and re.fullmatch(r"[\['\"!].*|\{.+\}|[-+.\w]+", text) and text != "-":
         opt[key] = _parse(text, source)
-    else:  # Such as a path, in which # and : mean nothing.
+    else:  # Keep text such as a path as it is: # and : are not YAML syntax there.
         opt[key] = text

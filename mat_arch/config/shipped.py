@@ -11,7 +11,7 @@ OPTIONS = _PACKAGE / "options" if (_PACKAGE / "options").is_dir() else _PACKAGE.
 
 
 def copy_options(out: Path) -> dict[Path, int]:
-    """Returns the number of files in `out`'s copy. Refuses to overwrite a file that was edited."""
+    """Copy the option files to `out`, and return {out: number of files}. Refuse to overwrite an edited file."""
     copies = {out / file.relative_to(OPTIONS): file.read_bytes() for file in sorted(OPTIONS.rglob("*.yml"))}
     for path, content in copies.items():
         if path.exists() and path.read_bytes() != content:

@@ -1,1 +1,1 @@
-"""Per-image scores, and their tables."""
+"""Summaries of per-image metric values."""

@@ -1,27 +1,27 @@
-"""Scores of images, as a table of means and as CSV."""
+"""Report per-image scores as a table of means or as a CSV file."""
 
 from pathlib import Path
 from statistics import fmean
 
 from mat_arch.utils.tables import as_text, write_csv
 
-Scores = list[tuple[str, dict[str, float]]]  # An image's name, and its value of each metric.
+Scores = list[tuple[str, dict[str, float]]]  # (image name, {metric: value}) for each image.
 
 
-def means(scores: Scores) -> dict[str, float]:
+def mean_scores(scores: Scores) -> dict[str, float]:
     return {metric: fmean(values[metric] for _, values in scores) for metric in scores[0][1]}
 
 
 def score_table(datasets: dict[str, Scores], heading: str = "Dataset") -> str:
-    """Return a table with the mean scores of each dataset. `heading` is over their names."""
+    """Return a table with the mean scores of each dataset. `heading` is the title of the first column."""
     rows = []
     for name, scores in datasets.items():
-        cells = {metric.upper(): f"{mean:.4f}" for metric, mean in means(scores).items()}
+        cells = {metric.upper(): f"{mean:.4f}" for metric, mean in mean_scores(scores).items()}
         rows.append({heading: name, "Images": len(scores), **cells})
     return as_text(rows)
 
 
 def write_scores(path: Path, datasets: dict[str, Scores]) -> None:
-    """A row for each image."""
+    """Write a CSV file with one row for each image."""
     rows = [{"dataset": name, "image": image, **values} for name in datasets for image, values in datasets[name]]
     write_csv(path, rows)

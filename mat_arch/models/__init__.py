@@ -1,4 +1,4 @@
 """Models that the package registers with BasicSR."""
 
-# BasicSR loads first: importing it registers our classes, which would be a circular import from a module here.
+# Import BasicSR first: that registers our classes, which would be a circular import if a submodule triggered it.
 import basicsr  # noqa: F401

@@ -1,4 +1,4 @@
-"""Scoring one dataset, shared out among the processes."""
+"""Compute the validation metrics of one dataset, with its images split across the ranks."""
 
 import math
 from collections.abc import Callable
@@ -18,19 +18,19 @@ from mat_arch.errors import InputError
 from mat_arch.images.finding import IMAGE_SUFFIXES
 from mat_arch.metrics.scores import Scores
 
-_SAMPLE_SIDE = 256  # Of the crop in TensorBoard: whole images would take gigabytes over a run.
+_SAMPLE_SIDE = 256  # TensorBoard gets a crop of this size, because full images would take gigabytes over a run.
 
 
 def score_dataset(
     dataset: Any,
-    restore: Callable[[dict[str, Any]], torch.Tensor],
+    upscale: Callable[[dict[str, Any]], torch.Tensor],
     metrics: dict[str, dict[str, Any]],
     image_path: Callable[[str], Path] | None,
     interrupted: Callable[[], bool],
 ) -> tuple[Scores, np.ndarray | None] | None:
-    """Every image's scores, and on rank 0 a sample in RGB. None if any process was `interrupted`.
+    """Return every image's scores and, on rank 0, an RGB sample for TensorBoard, or None if any rank was interrupted.
 
-    `restore` gives the network's output for an item of `dataset`, which is saved if there is an `image_path`.
+    `upscale` returns the network's output for a dataset item. If `image_path` is given, it says where to save that.
     """
     rank, world_size = get_dist_info()
     scored, sample = {}, None
@@ -40,11 +40,11 @@ def score_dataset(
             break
         item = dataset[index]
         name = _image_name(item["lq_path"], dataset.opt.get("dataroot_lq"))
-        images = {"img": tensor2img(restore(item))} | ({"img2": tensor2img(item["gt"])} if "gt" in item else {})
+        images = {"img": tensor2img(upscale(item))} | ({"img2": tensor2img(item["gt"])} if "gt" in item else {})
         if image_path:
             imwrite(images["img"], str(image_path(name)))
         if index == 0:
-            sample = _side_by_side(*images.values())
+            sample = _center_crops_side_by_side(*images.values())
         scored[index] = name, {key: _score(images, key, metric, item["lq_path"]) for key, metric in metrics.items()}
     if world_size > 1:
         parts: list[Any] = [None] * world_size
@@ -64,13 +64,13 @@ def _score(images: dict[str, np.ndarray], key: str, metric: dict[str, Any], path
 
 
 def _image_name(path: str, root: str | None) -> str:
-    """The path below `root`, without the suffix. An LMDB's keys have none, but may have dots."""
+    """Return `path` relative to `root`, without its image extension. LMDB keys have none, but may contain dots."""
     file = Path(path)
     file = file.relative_to(root) if root and file.is_relative_to(root) else Path(file.name)
     return (file.with_suffix("") if file.suffix.lower() in IMAGE_SUFFIXES else file).as_posix()
 
 
-def _side_by_side(*images: np.ndarray) -> np.ndarray:
+def _center_crops_side_by_side(*images: np.ndarray) -> np.ndarray:
     top, left = (max(side - _SAMPLE_SIDE, 0) // 2 for side in images[0].shape[:2])
     crops = [np.atleast_3d(image)[top : top + _SAMPLE_SIDE, left : left + _SAMPLE_SIDE, ::-1] for image in images]
     return np.hstack([crop for crop in crops if crop.shape == crops[0].shape])

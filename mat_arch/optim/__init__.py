@@ -1,4 +1,4 @@
 """Optimizers, learning-rate schedules, and the interpolating initialisation."""
 
-# BasicSR loads first: importing it registers our classes, which would be a circular import from a module here.
+# Import BasicSR first: that registers our classes, which would be a circular import if a submodule triggered it.
 import basicsr  # noqa: F401

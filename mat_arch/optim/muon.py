@@ -6,14 +6,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_QUINTIC = 3.4445, -4.7750, 2.0315  # Jordan's coefficients: five steps take singular values to between 0.7 and 1.2.
+_COEFFICIENTS = 3.4445, -4.7750, 2.0315  # Jordan's: five steps bring singular values to between 0.7 and 1.2.
 _STEPS = 5
-_ADAM_RMS = 0.2  # Updates get the size of Adam's, so that learning rates carry over (Liu et al., 2025).
+_ADAM_RMS = 0.2  # Updates are scaled to the RMS of Adam's, so that learning rates carry over (Liu et al., 2025).
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
-    """Newton–Schulz iteration on (count, rows, columns), with rows ≤ columns."""
-    a, b, c = _QUINTIC
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Approximately orthogonalize (batch, rows, columns) matrices, rows ≤ columns, by Newton–Schulz iteration."""
+    a, b, c = _COEFFICIENTS
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     for _ in range(_STEPS):
         gram = x @ x.mT
@@ -22,7 +22,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Unlike torch's, it takes convolutions, as (outputs, the rest), and treats all matrices of a shape at once."""
+    """Unlike torch's Muon, this flattens convolutions to (out_channels, -1) and batches weights of the same shape."""
 
     def __init__(self, params: Iterable[Tensor], lr: float, momentum: float, nesterov: bool, weight_decay: float):
         if not 0 <= momentum < 1:
@@ -47,8 +47,8 @@ class Muon(torch.optim.Optimizer):
                     updates = torch.stack(grads).lerp_(updates, group["momentum"])
                 updates = updates.flatten(2)
                 rows, columns = updates.shape[1:]
-                updates = orthogonalized(updates.mT).mT if rows > columns else orthogonalized(updates)
+                updates = orthogonalize(updates.mT).mT if rows > columns else orthogonalize(updates)
                 if group["weight_decay"]:
                     torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-                rate = group["lr"] * _ADAM_RMS * max(rows, columns) ** 0.5
-                torch._foreach_add_(params, updates.reshape(-1, *shape).unbind(), alpha=-rate)
+                step_size = group["lr"] * _ADAM_RMS * max(rows, columns) ** 0.5
+                torch._foreach_add_(params, updates.reshape(-1, *shape).unbind(), alpha=-step_size)

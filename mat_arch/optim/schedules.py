@@ -1,4 +1,4 @@
-"""Learning rate schedules by name, and a warm-up that works with each."""
+"""Build the learning-rate scheduler that an option file names, and apply a linear warm-up on top of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,31 +22,31 @@ def linear_decay(optimizer: Optimizer, total_iter: int, warmup_iter: int, decay_
 
 
 SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {
-    name: kind
-    for name, kind in vars(lr_scheduler).items()  # With any that a fork has added.
-    if isinstance(kind, type) and issubclass(kind, LRScheduler) and not name.startswith("_")
+    name: factory
+    for name, factory in vars(lr_scheduler).items()  # This includes schedulers added by a fork of BasicSR.
+    if isinstance(factory, type) and issubclass(factory, LRScheduler) and not name.startswith("_")
 } | {"MultiStepLR": lr_scheduler.MultiStepRestartLR, "LinearDecayLR": linear_decay}
 
 
 def build_scheduler(optimizer: Optimizer, train: dict[str, Any]) -> LRScheduler:
-    """What `train.scheduler` describes."""
+    """Return the scheduler that `train.scheduler` describes."""
     options = dict(train["scheduler"])
-    kind = SCHEDULERS[options.pop("type")]
-    if kind is linear_decay:
+    factory = SCHEDULERS[options.pop("type")]
+    if factory is linear_decay:
         return linear_decay(optimizer, int(train["total_iter"]), train.get("warmup_iter", -1), **options)
-    return kind(optimizer, **options)
+    return factory(optimizer, **options)
 
 
 def set_learning_rates(scheduler: LRScheduler, iteration: int, warmup_iter: int) -> None:
-    """Give the optimizer its rates for an iteration, counted from 1, however far behind the scheduler is."""
+    """Step the scheduler up to `iteration` (counted from 1) and set the optimizer's learning rates, with warm-up."""
 
-    def scale_rates(factor: float) -> None:
-        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
-            group["lr"] = rate * factor
+    def set_scaled_lr(factor: float) -> None:
+        for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = lr * factor
 
-    scale_rates(1)  # MultiStepLR goes on from the optimizer's rate, which must not be the warm-up's.
-    scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or torch warns when a resume catches up.
+    set_scaled_lr(1)  # Undo the warm-up first: MultiStepLR computes the next value from the optimizer's current one.
+    scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]  # Avoids torch's warning on resume.
     while scheduler.last_epoch < iteration - 1:
         scheduler.step()
     if iteration < warmup_iter:
-        scale_rates(iteration / warmup_iter)
+        set_scaled_lr(iteration / warmup_iter)

@@ -1,6 +1,6 @@
-"""SOAP (Vyas et al., 2024): Adam, along the eigenvectors of each weight's gradient covariances.
+"""SOAP (Vyas et al., 2024): Adam in the eigenbases of each weight's gradient covariance matrices.
 
-Neighbouring pixels are nearly alike, so a few directions hold most of every gradient. Detail is learned in the others.
+Neighbouring pixels are highly correlated, so a few directions dominate each gradient. Detail is learned in the others.
 """
 
 from collections import defaultdict
@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_COLOURS = 3  # A convolution with no more inputs than this has them turned together with its taps.
+_MAX_MERGED_CHANNELS = 3  # Up to this many input channels share one axis with a convolution's kernel positions.
 _KINDS = "conv", "channel", "position"
 
 
-def _axes(shape: torch.Size) -> tuple[list[int], list[int]]:
-    """The shape that a weight is seen in, and the axes to turn, counted from 1."""
-    if len(shape) == 4:  # A convolution. Its taps are an axis of their own, which keeps every basis small.
+def _shape_and_axes(shape: torch.Size) -> tuple[list[int], list[int]]:
+    """Return the shape to view a weight in, and the axes to rotate, counted from 1 because weights are stacked on 0."""
+    if len(shape) == 4:  # A convolution. Its kernel positions get their own axis, which keeps every basis small.
         outputs, inputs, taps = shape[0], shape[1], shape[2] * shape[3]
-        sizes = [outputs, inputs, taps] if inputs > _COLOURS else [outputs, inputs * taps]
+        sizes = [outputs, inputs, taps] if inputs > _MAX_MERGED_CHANNELS else [outputs, inputs * taps]
     else:
         sizes = list(shape)
     sizes = [size for size in sizes if size > 1]
-    # Depth-wise filters and the heads' position biases have nothing to do with each other.
-    apart = len(shape) == 3 or (len(shape) == 4 and shape[1] == 1)
-    return sizes, list(range(1 + apart, len(sizes) + 1)) if len(sizes) > 1 else []
+    # Depth-wise filters are independent of each other, as are the heads' position biases, so that axis is not rotated.
+    skip_first = len(shape) == 3 or (len(shape) == 4 and shape[1] == 1)
+    return sizes, list(range(1 + skip_first, len(sizes) + 1)) if len(sizes) > 1 else []
 
 
-def _factor(shape: torch.Size, factors: dict[str, float]) -> float:
-    """Of the rate, for the kind of weight that has this shape."""
+def _lr_factor(shape: torch.Size, factors: dict[str, float]) -> float:
+    """Return the learning-rate multiplier for a parameter of this shape."""
     if len(shape) == 3:
         return factors.get("position", 1)
     if len(shape) == 1 or (len(shape) == 4 and shape[1] == 1):
@@ -36,18 +36,18 @@ def _factor(shape: torch.Size, factors: dict[str, float]) -> float:
     return factors.get("conv", 1) if shape[2:].numel() > 1 else 1
 
 
-def _turned(x: Tensor, bases: dict[int, Tensor], back: bool = False) -> Tensor:
+def _rotate(x: Tensor, bases: dict[int, Tensor], inverse: bool = False) -> Tensor:
     for axis, basis in bases.items():
         x = x.movedim(axis, -1)
-        x = (x.reshape(len(x), -1, x.shape[-1]) @ (basis.mT if back else basis)).view(x.shape).movedim(-1, axis)
+        x = (x.reshape(len(x), -1, x.shape[-1]) @ (basis.mT if inverse else basis)).view(x.shape).movedim(-1, axis)
     return x
 
 
 class SOAP(torch.optim.Optimizer):
-    """The bases follow the covariances every `frequency` steps. The first step only finds them.
+    """SOAP, with eigenbases updated every `frequency` steps, and in each step before that. Step one only sets them up.
 
-    All weights of a shape are treated at once, and the first of them holds the state of all. That is why kinds of
-    weight have `lr_factors` and not groups: a saved state fits whatever the factors are.
+    Parameters of the same shape are updated as one batch, whose state is stored with the first of them. `lr_factors`
+    is used instead of parameter groups so that the batches, and thus a saved state, do not depend on the factors.
     """
 
     def __init__(
@@ -78,26 +78,27 @@ class SOAP(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for params, stacked in _gradients(group):
+            for params, stacked in _stack_gradients(group):
                 shape = params[0].shape
-                sizes, axes = _axes(shape)
+                sizes, axes = _shape_and_axes(shape)
                 grad, state = stacked.reshape(len(params), *sizes), self.state[params[0]]
                 if not state:
-                    state |= _first_state(grad, axes, group["betas"][1])
+                    state |= _init_state(grad, axes, group["betas"][1])
                     continue
                 state["step"] += 1
                 if group["weight_decay"] and axes:
                     torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-                update = _adam_in_bases(grad, state, group).reshape(len(params), *shape)
-                torch._foreach_add_(params, update.unbind(), alpha=-group["lr"] * _factor(shape, group["lr_factors"]))
+                update = _rotated_adam_update(grad, state, group).reshape(len(params), *shape)
+                lr = group["lr"] * _lr_factor(shape, group["lr_factors"])
+                torch._foreach_add_(params, update.unbind(), alpha=-lr)
                 for axis in axes:
                     state["covariances"][axis].lerp_(_covariance(grad, axis), 1 - group["betas"][1])
                     if state["step"] < group["frequency"] or state["step"] % group["frequency"] == 0:
-                        _follow(state, axis)
+                        _update_basis(state, axis)
 
 
-def _gradients(group: dict[str, Any]) -> list[tuple[list[Tensor], Tensor]]:
-    """The weights of each shape, with their gradients stacked."""
+def _stack_gradients(group: dict[str, Any]) -> list[tuple[list[Tensor], Tensor]]:
+    """Return (parameters, stacked gradients) for each shape. `normalize` scales the group's gradient norm to 1."""
     by_shape = defaultdict(list)
     for param in group["params"]:
         by_shape[param.shape].append(param)
@@ -115,32 +116,32 @@ def _covariance(grad: Tensor, axis: int) -> Tensor:
     return rows @ rows.mT
 
 
-def _first_state(grad: Tensor, axes: list[int], beta: float) -> dict[str, Any]:
+def _init_state(grad: Tensor, axes: list[int], beta: float) -> dict[str, Any]:
     covariances = {axis: _covariance(grad, axis) * (1 - beta) for axis in axes}
-    # A NaN is for the check of the loss to report.
+    # eigh must not fail on a NaN: the model's check of the loss reports it.
     vectors = {axis: torch.linalg.eigh(each.nan_to_num().double())[1] for axis, each in covariances.items()}
     return {
         "step": 0,
         "mean": torch.zeros_like(grad),
-        "square": torch.zeros_like(grad),  # Of the gradient in the bases.
+        "square": torch.zeros_like(grad),  # The second moment of the rotated gradient.
         "covariances": covariances,
         "bases": {axis: each.flip(2).to(grad.dtype) for axis, each in vectors.items()},
     }
 
 
-def _adam_in_bases(grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    (first, second), step, bases = group["betas"], state["step"], state["bases"]
-    mean = state["mean"].lerp_(grad, 1 - first) / (1 - first**step)
-    square = state["square"].lerp_(_turned(grad, bases).square(), 1 - second) / (1 - second**step)
-    return _turned(_turned(mean, bases) / (square.sqrt_() + group["eps"]), bases, back=True)
+def _rotated_adam_update(grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
+    (beta1, beta2), step, bases = group["betas"], state["step"], state["bases"]
+    mean = state["mean"].lerp_(grad, 1 - beta1) / (1 - beta1**step)
+    square = state["square"].lerp_(_rotate(grad, bases).square(), 1 - beta2) / (1 - beta2**step)
+    return _rotate(_rotate(mean, bases) / (square.sqrt_() + group["eps"]), bases, inverse=True)
 
 
-def _follow(state: dict[str, Any], axis: int) -> None:
-    """One step of orthogonal iteration, with the vectors and their second moments sorted by eigenvalue."""
+def _update_basis(state: dict[str, Any], axis: int) -> None:
+    """Refine an eigenbasis by one step of orthogonal iteration, sorting vectors and second moments by eigenvalue."""
     basis = state["bases"][axis]
-    image = state["covariances"][axis] @ basis
-    order = (basis * image).sum(1).argsort(descending=True)
-    image /= image.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(image.dtype).tiny)
-    state["bases"][axis] = torch.linalg.qr(image.take_along_dim(order[:, None], 2)).Q
+    product = state["covariances"][axis] @ basis
+    order = (basis * product).sum(1).argsort(descending=True)
+    product /= product.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(product.dtype).tiny)
+    state["bases"][axis] = torch.linalg.qr(product.take_along_dim(order[:, None], 2)).Q
     square = state["square"].movedim(axis, 1)
     square.copy_(square.take_along_dim(order.view(*order.shape, *[1] * (square.dim() - 2)), 1))

@@ -1,4 +1,4 @@
-"""The command line that `train` and `test` share: BasicSR's flags."""
+"""Parse BasicSR's command-line flags, which `train` and `test` share."""
 
 import argparse
 from pathlib import Path
@@ -10,16 +10,10 @@ def parse_arguments(command: str, description: str | None, *examples: str) -> ar
     parser = command_parser(command, description, *examples)
     add = parser.add_argument
     add("-opt", "--opt", type=Path, required=True, metavar="FILE", help="the option file (see docs/options.md)")
-    add(
-        "--force_yml",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="values that go over the file's, with colons between the levels of a key",
-    )
-    add("--launcher", choices=["none", "pytorch", "slurm"], default="none", help="torchrun is recognised without it")
-    resume = "continue from the newest sound checkpoint, if the run has one"
+    overrides = "override options of the file, with colons between nested keys: train:total_iter=1000"
+    add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=overrides)
+    add("--launcher", choices=["none", "pytorch", "slurm"], default="none", help="job launcher (torchrun is detected)")
+    resume = "continue from the newest readable checkpoint, if the run has one"
     add("--auto_resume", action="store_true", help=resume if command == "train" else argparse.SUPPRESS)
     debug = "run as debug_<name>, log every iteration, and save and validate every 8"
     add("--debug", action="store_true", help=debug if command == "train" else argparse.SUPPRESS)

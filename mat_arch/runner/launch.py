@@ -1,4 +1,4 @@
-"""Which devices and processes a run has: one process, torchrun's or Slurm's."""
+"""Set up a run's devices and process group, for a single process, torchrun or Slurm."""
 
 import os
 import subprocess
@@ -18,45 +18,45 @@ T = TypeVar("T")
 
 @contextmanager
 def launched(opt: Options, launcher: str) -> Iterator[None]:
-    """Join the other processes, if there are any, and set `num_gpu`, `dist`, `rank` and `world_size`."""
-    present = torch.cuda.device_count()
-    opt["num_gpu"] = present if opt["num_gpu"] == "auto" else min(opt["num_gpu"], present)
+    """Initialise the process group if the run is distributed. Set `num_gpu`, `dist`, `rank` and `world_size` in opt."""
+    gpu_count = torch.cuda.device_count()
+    opt["num_gpu"] = gpu_count if opt["num_gpu"] == "auto" else min(opt["num_gpu"], gpu_count)
     if launcher == "slurm":
-        os.environ.update(_from_slurm(opt["dist_params"].get("port")))
+        os.environ.update(_env_from_slurm(opt["dist_params"].get("port")))
     missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
     if missing and launcher == "pytorch":
         raise InputError(f"--launcher pytorch: {missing[0]} is not set. Start with torchrun, or leave the flag out.")
     opt.update(dist=not missing, rank=0, world_size=1)
     if missing:
         if opt["num_gpu"] > 1 and opt.get("train", {}).get("compile"):
-            raise InputError("train.compile does not reach DataParallel's threads. Use torchrun, or set num_gpu to 1.")
+            raise InputError("train.compile does not work with DataParallel. Use torchrun, or set num_gpu to 1.")
         yield
         return
 
     backend = "gloo"
     if opt["num_gpu"]:
         opt["num_gpu"], backend = 1, opt["dist_params"].get("backend", "nccl")
-        torch.cuda.set_device(_own_gpu(present, backend))
+        torch.cuda.set_device(_local_gpu_index(gpu_count, backend))
     dist.init_process_group(backend)
     opt.update(rank=dist.get_rank(), world_size=dist.get_world_size())
     yield
-    time.sleep(0.2)  # Torch 2.7 and 2.8 hold the GIL while they end gloo's threads, and hang if one still needs it.
-    dist.destroy_process_group()  # Not after an error: it may wait for ranks that are waiting for this one.
+    time.sleep(0.2)  # Torch 2.7 and 2.8 hold the GIL while stopping gloo's threads, and hang if one still needs it.
+    dist.destroy_process_group()  # Skipped after an error: it could wait for ranks that are waiting for this one.
 
 
-def _own_gpu(present: int, backend: str) -> int:
-    assigned = present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # A cluster may show each process only its own.
+def _local_gpu_index(gpu_count: int, backend: str) -> int:
+    assigned = gpu_count == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # A cluster may show each process one GPU.
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if backend == "nccl" and processes > present and not assigned:
+    if backend == "nccl" and processes > gpu_count and not assigned:
         raise InputError(
-            f"this node has {processes} processes, and NCCL needs a GPU for each. Use --nproc_per_node {present}, "
+            f"this node has {processes} processes, and NCCL needs a GPU for each. Use --nproc_per_node {gpu_count}, "
             "and train.effective_batch for a larger batch."
         )
-    return int(os.environ.get("LOCAL_RANK", os.environ["RANK"])) % present
+    return int(os.environ.get("LOCAL_RANK", os.environ["RANK"])) % gpu_count
 
 
-def _from_slurm(port: int | None) -> dict[str, str]:
-    """What torchrun would have put in the environment."""
+def _env_from_slurm(port: int | None) -> dict[str, str]:
+    """Return the environment variables that torchrun would set, derived from Slurm's."""
     if missing := {"SLURM_PROCID", "SLURM_NTASKS", "SLURM_NODELIST"} - os.environ.keys():
         raise InputError(f"--launcher slurm: {min(missing)} is not set. Start with srun, or leave the flag out.")
     nodes = os.environ.get("SLURM_STEP_NODELIST", os.environ["SLURM_NODELIST"])  # A step may use part of the job.
@@ -73,7 +73,7 @@ def _from_slurm(port: int | None) -> dict[str, str]:
 
 
 def broadcast(value: T) -> T:
-    """The value that rank 0 passed. The other ranks wait for it."""
+    """Return rank 0's `value` on every rank. The other ranks block until it arrives."""
     box: list[Any] = [value]
     if dist.is_initialized():
         dist.broadcast_object_list(box)

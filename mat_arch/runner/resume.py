@@ -1,4 +1,4 @@
-"""Locking a run's folder, and finding the training state to resume from."""
+"""Lock a run's folder, and find the training state to resume from."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def lock_run_dir(root: Path, rank: int) -> Iterator[None]:
                 stack.enter_context(FileLock(root.with_name(f".{root.name}.lock"), timeout=0))
             except Timeout:
                 raise InputError(
-                    f"{root} is in use by a running process. Stop that, or add --force_yml name=ANOTHER_NAME."
+                    f"{root} is in use by a running process. Stop it, or add --force_yml name=ANOTHER_NAME."
                 ) from None
             except OSError:  # Some network file systems have no locks.
                 pass
@@ -45,7 +45,7 @@ def load_resume_state(opt: Options, notes: list[str]) -> dict[str, Any] | None:
             paths[f"pretrain_{network}"] = str(_weights_file(path, state["iter"], letter))
             paths |= {f"param_key_{letter}": "params", f"strict_load_{letter}": True}
     paths["resume_state"] = str(path)
-    for folder in ("models", "training_states"):  # The state may be another run's.
+    for folder in ("models", "training_states"):  # These may not exist yet if the state is from another run.
         Path(paths[folder]).mkdir(parents=True, exist_ok=True)
     return state
 
@@ -66,17 +66,17 @@ def read_state(path: Path) -> dict[str, Any]:
 def _find_state(opt: Options, notes: list[str]) -> Path | None:
     """Return the run's newest readable state under `--auto_resume`, or else `path.resume_state`, or None."""
     folder = Path(opt["path"]["training_states"])
-    own = [path for path in folder.glob("*.state") if re.fullmatch("[0-9]+", path.stem)]
-    own.sort(key=lambda path: int(path.stem), reverse=True)
-    if opt["auto_resume"] and own:
-        return _newest_readable(own, notes)
+    saved = [path for path in folder.glob("*.state") if re.fullmatch("[0-9]+", path.stem)]
+    saved.sort(key=lambda path: int(path.stem), reverse=True)
+    if opt["auto_resume"] and saved:
+        return _newest_readable(saved, notes)
     if "resume_state" not in opt["path"]:
         return None
     named = Path(opt["path"]["resume_state"]).absolute()
     read_state(named)
-    if own and not named.samefile(own[0]):
+    if saved and not named.samefile(saved[0]):
         raise InputError(
-            f"path.resume_state is {named}, and going on from there would overwrite the run that reached {own[0]}. "
+            f"path.resume_state is {named}, and resuming from there would overwrite the run that reached {saved[0]}. "
             "Use --auto_resume to continue that run, or another `name` to branch off."
         )
     return named
@@ -100,7 +100,7 @@ def _check_state(path: Path, state: dict[str, Any], opt: Options) -> None:
     if state.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{path}: written by a newer mat_arch (format {state['format_version']}). Upgrade mat_arch.")
     if state["iter"] > opt["train"]["total_iter"]:
-        raise InputError(f"{path} is past train.total_iter, which is {opt['train']['total_iter']}. Raise that.")
+        raise InputError(f"{path} is past train.total_iter, which is {opt['train']['total_iter']}. Increase it.")
     before, now = state.get("optimizer_type", "Adam"), opt["train"]["optim_g"].get("type")  # BasicSR has only Adam.
     if before != now:
         raise InputError(

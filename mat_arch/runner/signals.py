@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, SIGTERM and a lost terminal into a request that the run answers between iterations."""
+"""Turn SIGINT (Ctrl-C), SIGTERM and SIGHUP into a stop request that training checks between iterations."""
 
 import signal
 import time
@@ -9,45 +9,46 @@ import torch
 import torch.distributed as dist
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_PATIENCE = 2  # Seconds in which a second Ctrl-C is taken for a launcher's echo of the first.
-_GPU_POLL = 10  # Iterations between polls of the other ranks, each of which makes the CPU wait for the GPU.
+_REPEAT_SECONDS = 2  # A second Ctrl-C within this time is ignored: a launcher may have forwarded the first.
+_GPU_POLL_INTERVAL = 10  # Iterations between polls of the other ranks. Each poll makes the CPU wait for the GPU.
 
 
 def ignore_stop_signals(worker: int) -> None:
-    """Keep a loader's worker alive through a signal to the whole process group, until the main process has saved."""
+    """Make a DataLoader worker ignore signals to the process group, so that the main process can save first."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 class StopRequest:
-    """`number` is the signal that this process received, or 0."""
+    """Records a request to stop. `number` is the first stop signal that this process received, or 0."""
 
     def __init__(self) -> None:
         self.number = 0
-        self._since = 0.0
+        self._received_at = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # As under nohup.
-        before = {number: signal.signal(number, self._note) for number in heeded}
+        """Catch the stop signals within this context, except those that are already ignored, as under nohup."""
+        caught = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, self._on_signal) for number in caught}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, _: object) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         if not self.number:
-            self.number, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > self._since + _PATIENCE:
+            self.number, self._received_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._received_at + _REPEAT_SECONDS:
             raise KeyboardInterrupt
 
     def agreed(self, iteration: int) -> int:
-        """The signal that any rank received, or 0. All ranks call this, and get the same answer."""
+        """Return the signal that any rank received, or 0. All ranks must call this, and get the same result."""
         if not dist.is_initialized():
             return self.number
         on_gpu = dist.get_backend() == "nccl"
-        if on_gpu and iteration % _GPU_POLL:
+        if on_gpu and iteration % _GPU_POLL_INTERVAL:
             return 0
         number = torch.tensor([self.number], device="cuda" if on_gpu else "cpu")
         dist.all_reduce(number, dist.ReduceOp.MAX)

@@ -1,4 +1,4 @@
-"""The layers that the ablations put in place of MAT's. An option file can name any class that has `@variant`."""
+"""Replacement layers for the ablations. An option file can name any class that is decorated with `@variant`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,14 +13,14 @@ Config = dict[str, Any]
 Layer = TypeVar("Layer", bound=type[nn.Module])
 
 VARIANTS: dict[str, dict[str, type[nn.Module]]] = {"attention": {}, "ffn": {}, "lab": {}}
-MASKED = -1e4  # Finite, in fp16 too, because a window may hold nothing but padding.
+_MASK_VALUE = -1e4  # Added to the logits of padding. It is finite, even in fp16, as a window may be all padding.
 
 
 def variant(place: str) -> Callable[[Layer], Layer]:
-    """Offer a class, under its name, for one of `MATVariant`'s keys.
+    """Register a layer class by name as a choice for `MATVariant`'s option `place`: "attention", "ffn" or "lab".
 
-    An `ffn` or a `lab` is built from the network's `config`, and an `attention` as MA is. A `lab` maps (B, C, H, W)
-    to the same and adds its own residual. The others map (B, H, W, C), after the block's LayerNorm.
+    An `ffn` or `lab` is built as `cls(config)`, and an `attention` as `cls(config, dilations, ops)`. All keep their
+    input's shape. A `lab` takes (B, C, H, W) and adds its own residual. The others take (B, H, W, C), after LayerNorm.
     """
 
     def register(layer: Layer) -> Layer:
@@ -35,7 +35,7 @@ variant("lab")(nn.Identity)
 
 @variant("ffn")
 class FFN(nn.Module):
-    """The Transformer's two linear layers (Figure 4)."""
+    """The Transformer's feed-forward network: two linear layers with a GELU between them (Figure 4)."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class FFN(nn.Module):
 
 @variant("ffn")
 class ConvFFN(FFN):
-    """SRFormer's: a residual 5 × 5 depth-wise convolution between the two (Figure 4)."""
+    """SRFormer's FFN, which has a residual 5 × 5 depth-wise convolution between the linear layers (Figure 4)."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -63,9 +63,9 @@ class ConvFFN(FFN):
 
 @variant("attention")
 class WindowAttention(nn.Module):
-    """SwinIR's WA and ART's dense attention: within each square of `window_size` × `window_size` pixels.
+    """Attention within non-overlapping `window_size` × `window_size` windows: SwinIR's WA and ART's dense attention.
 
-    The squares start `shift` before the image, and their pixels are `interval` apart. Padding is never attended to.
+    The windows start `shift` pixels before the image, and their pixels are `interval` apart. Padding is masked out.
     """
 
     def __init__(self, config: Config, dilations: Sequence[int], ops: Any) -> None:
@@ -83,15 +83,15 @@ class WindowAttention(nn.Module):
         size, interval, shift, span = self.size, self.interval, self.shift, self.size * self.interval
         rows, columns = ((length + shift + span - 1) // span for length in (height, width))
 
-        def windows(x: Tensor) -> Tensor:
-            """(B, H, W, C) to (B, windows, pixels, C)."""
+        def to_windows(x: Tensor) -> Tensor:
+            """Partition (B, H, W, C) into (B, windows, pixels, C)."""
             x = F.pad(x, (0, 0, shift, columns * span - width - shift, shift, rows * span - height - shift))
             x = x.reshape(x.shape[0], rows, size, interval, columns, size, interval, -1)
             return x.permute(0, 1, 3, 4, 6, 2, 5, 7).flatten(5, 6).flatten(1, 4)
 
-        qkv = windows(self.qkv(x)).unflatten(3, (3, self.heads, -1))
+        qkv = to_windows(self.qkv(x)).unflatten(3, (3, self.heads, -1))
         q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).flatten(2, 3)
-        padding = MASKED * (1 - windows(q.new_ones(1, height, width, 1)))
+        padding = _MASK_VALUE * (1 - to_windows(q.new_ones(1, height, width, 1)))
         mask = (padding.mT[:, :, None] + self._bias(q)).flatten(1, 2)
         y = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
         y = y.reshape(batch, rows, interval, columns, interval, self.heads, size, size, -1)
@@ -99,7 +99,7 @@ class WindowAttention(nn.Module):
         return self.proj(y[:, shift : shift + height, shift : shift + width])
 
     def _bias(self, like: Tensor) -> Tensor:
-        """(heads, queries, keys)."""
+        """Return the relative position bias, broadcastable to (heads, queries, keys)."""
         if self.table is None:
             return like.new_zeros(self.heads, 1, 1)
         position = torch.arange(self.size, device=like.device)
@@ -110,7 +110,7 @@ class WindowAttention(nn.Module):
 
 @variant("attention")
 class ShiftedWindowAttention(WindowAttention):
-    """SwinIR's SWA: the squares are moved by half their side."""
+    """SwinIR's SWA: the windows are shifted by half their size."""
 
     def __init__(self, config: Config, dilations: Sequence[int], ops: Any) -> None:
         super().__init__(config, dilations, ops)

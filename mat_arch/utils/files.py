@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Write files atomically, so that a crash never leaves an incomplete one."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from uuid import uuid4
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A binary file that takes the name `path` only once it is whole and on the disk."""
+    """Yield a temporary binary file, and rename it to `path` once it is complete and flushed to disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:

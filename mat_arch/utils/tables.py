@@ -1,4 +1,4 @@
-"""Rows of named values, as aligned text and as CSV."""
+"""Format rows of named values as an aligned text table, or write them as CSV."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 def as_text(rows: Sequence[Row]) -> str:
     """Return `rows` as a plain table, with the first column aligned to the left and the others to the right."""
-    cells = [{name: _cell(value) for name, value in row.items()} for row in rows]
+    cells = [{name: _format_cell(value) for name, value in row.items()} for row in rows]
     return tabulate(cells, "keys", "plain", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))
 
 
@@ -28,5 +28,5 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
         file.write(text.getvalue().encode(errors="surrogateescape"))
 
 
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

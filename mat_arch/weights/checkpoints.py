@@ -1,4 +1,4 @@
-"""Reading and writing weights. Nothing in a file is ever run as code."""
+"""Read and write weights. Nothing in a file is ever run as code."""
 
 import json
 import pickle
@@ -19,15 +19,15 @@ from mat_arch.weights import NAMES_HINT, locate
 
 FORMAT_VERSION = 1
 ENTRIES = ("params_ema", "params")  # BasicSR's names, the preferred one first.
-STAMP = "mat_arch"  # Our entry in a checkpoint, or in the metadata of a safetensors file: JSON in both.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # What DistributedDataParallel and torch.compile put before a key.
+STAMP = "mat_arch"  # The key of our JSON metadata, in a checkpoint or in a safetensors header.
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Added to keys by DDP and torch.compile.
 
 State = dict[str, torch.Tensor]
 Config = dict[str, Any]
 
 
 class Weights(NamedTuple):
-    """A state dict, the constructor keys if the file stored them, and the entry that held it (None if bare)."""
+    """A state dict, the network's constructor arguments if stored, and its key in the file (None if at top level)."""
 
     state: State
     config: Config | None
@@ -35,7 +35,7 @@ class Weights(NamedTuple):
 
 
 def read_file(path: str | PathLike[str]) -> dict[str, Any]:
-    """The dictionary in a `torch.save` or safetensors file, with its tensors on the CPU."""
+    """Return the dictionary in a `torch.save` or safetensors file, with its tensors on the CPU."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
@@ -43,7 +43,7 @@ def read_file(path: str | PathLike[str]) -> dict[str, Any]:
         content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
     except (PermissionError, MemoryError):
         raise
-    except Exception as error:  # What a damaged file raises depends on where the damage is.
+    except Exception as error:  # The exception type depends on where the file is damaged.
         if isinstance(error, pickle.UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
                 f"{path}: refused, because reading it would run pickled code ({name[1]}). "
@@ -58,10 +58,9 @@ def read_file(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
-    """One state dict of a file, with wrappers' prefixes removed.
+    """Read the state dict under `key` (by default `params_ema`), without the prefixes of DDP and torch.compile.
 
-    It is the entry `key`, by default `params_ema`. A file with only one of BasicSR's two entries, or a bare state
-    dict, serves for either.
+    If the file has only one of `params_ema` and `params`, or is a bare state dict, that is returned for either key.
     """
     if not locate(path).is_file():
         raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
@@ -76,35 +75,35 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
             f"{path}: holds no weights (its entries are {', '.join(map(str, list(content)[:5])) or 'none'}). "
             "Give a file with 'params_ema', 'params' or a bare state dict, such as models/net_g_latest.pth."
         )
-    return Weights({_WRAPPERS.sub("", str(name)): value for name, value in state.items()}, config, key)
+    return Weights({_WRAPPER_PREFIXES.sub("", str(name)): value for name, value in state.items()}, config, key)
 
 
 def write_checkpoint(path: str | PathLike[str], entries: Mapping[str, State], config: Config | None) -> None:
     """Save state dicts as BasicSR does, atomically. A `config` is stored beside them, with the format's version."""
-    content: dict[str, Any] = {key: _plain(state) for key, state in entries.items()}
+    content: dict[str, Any] = {key: _portable_state(state) for key, state in entries.items()}
     with atomic_write(Path(path)) as file:
-        torch.save(content if config is None else content | _stamp(config), file)
+        torch.save(content if config is None else content | _metadata(config), file)
 
 
 def write_safetensors(path: str | PathLike[str], state: State, config: Config) -> None:
     """Save one state dict and its configuration, atomically."""
     with atomic_write(Path(path)) as file:
-        file.write(safetensors.torch.save(_plain(state), metadata=_stamp(config)))
+        file.write(safetensors.torch.save(_portable_state(state), metadata=_metadata(config)))
 
 
-def _plain(state: State) -> State:
-    return {_WRAPPERS.sub("", name): value.detach().cpu().contiguous() for name, value in state.items()}
+def _portable_state(state: State) -> State:
+    return {_WRAPPER_PREFIXES.sub("", name): value.detach().cpu().contiguous() for name, value in state.items()}
 
 
-def _stamp(config: Config) -> dict[str, str]:
+def _metadata(config: Config) -> dict[str, str]:
     return {STAMP: json.dumps({"format_version": FORMAT_VERSION, "config": config})}
 
 
-def _stored_config(path: str | PathLike[str], stamp: str | None) -> Config | None:
-    if stamp is None:
+def _stored_config(path: str | PathLike[str], metadata: str | None) -> Config | None:
+    if metadata is None:
         return None
     try:
-        stored = json.loads(stamp)
+        stored = json.loads(metadata)
         if stored["format_version"] <= FORMAT_VERSION:
             return dict(stored["config"])
     except (LookupError, TypeError, ValueError):
@@ -114,15 +113,15 @@ def _stored_config(path: str | PathLike[str], stamp: str | None) -> Config | Non
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
-        stamp = {name: text for name, text in (file.metadata() or {}).items() if name == STAMP}
-        return {name: file.get_tensor(name) for name in file.keys()} | stamp  # noqa: SIM118 (not a dict)
+        metadata = {name: text for name, text in (file.metadata() or {}).items() if name == STAMP}
+        return {name: file.get_tensor(name) for name in file.keys()} | metadata  # noqa: SIM118 (not a dict)
 
 
 def _read_pickle(path: Path) -> Any:
-    if zipfile.is_zipfile(path):  # torch.load does not compare the checksums that torch.save wrote.
+    if zipfile.is_zipfile(path):  # torch.load does not verify the checksums that torch.save wrote.
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
                 if member.CRC:  # Zero if the writer turned checksums off.
                     archive.read(member)
-    with warnings.catch_warnings(action="ignore"):  # torch advises unsafe ways to open a foreign file.
+    with warnings.catch_warnings(action="ignore"):  # torch's warnings suggest unsafe ways to load the file.
         return torch.load(path, map_location="cpu", weights_only=True)

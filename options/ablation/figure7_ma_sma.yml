@@ -1,3 +1,3 @@
-# Figure 7: three ranges. MAT-light itself, so one run serves every table.
+# Figure 7: three window sizes. This is MAT-light, so all tables can share one run.
 base: ../train/MAT_light_x2.yml
 name: figure7_ma_sma

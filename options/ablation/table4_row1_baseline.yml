@@ -1,4 +1,4 @@
-# Table 4: regional attention with one range, a plain FFN, no LAB and no dilation.
+# Table 4: regional attention with one window size, a plain FFN, no LAB and no dilation.
 base: ../train/MAT_light_x2.yml
 name: table4_row1_baseline
 network_g:

@@ -1,4 +1,4 @@
-# Table 5: the star operation after a depth-wise convolution of one size.
+# Table 5: the star operation after a depth-wise convolution with one kernel size.
 base: ../train/MAT_light_x2.yml
 name: table5_row3_convstar
 network_g:

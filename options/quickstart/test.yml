@@ -1,4 +1,4 @@
-# Scores the run of train.yml on three photographs that it did not train on.
+# Evaluates the weights from train.yml on three photographs that were not used for training.
 name: quickstart
 model_type: MATModel
 scale: 2

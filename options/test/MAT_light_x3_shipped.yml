@@ -1,4 +1,4 @@
-# The package's own MAT-light x3 on the five benchmarks. Absent ones are skipped.
+# The shipped MAT-light x3 on the five benchmarks. Missing datasets are skipped.
 name: MAT_light_x3_shipped
 model_type: MATModel
 scale: 3

@@ -1,4 +1,4 @@
-# The package's own MAT-light x4 on the five benchmarks. Absent ones are skipped.
+# The shipped MAT-light x4 on the five benchmarks. Missing datasets are skipped.
 name: MAT_light_x4_shipped
 model_type: MATModel
 scale: 4

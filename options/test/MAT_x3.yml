@@ -1,4 +1,4 @@
-# MAT x3 on the five benchmarks. Absent ones are skipped.
+# MAT x3 on the five benchmarks. Missing datasets are skipped.
 name: MAT_x3
 model_type: SRModel
 scale: 3
@@ -68,7 +68,7 @@ network_g:
   upsampler: pixelshuffle
 
 path:
-  # The run of options/train/MAT_x3.yml. For other weights: --force_yml path:pretrain_network_g=FILE
+  # Trained by options/train/MAT_x3.yml. For other weights: --force_yml path:pretrain_network_g=FILE
   pretrain_network_g: experiments/MAT_x3/models/net_g_latest.pth
   param_key_g: params_ema
   strict_load_g: true

@@ -1,4 +1,4 @@
-# MAT x4 on the five benchmarks. Absent ones are skipped.
+# MAT x4 on the five benchmarks. Missing datasets are skipped.
 name: MAT_x4
 model_type: SRModel
 scale: 4
@@ -68,7 +68,7 @@ network_g:
   upsampler: pixelshuffle
 
 path:
-  # The run of options/train/MAT_x4.yml. For other weights: --force_yml path:pretrain_network_g=FILE
+  # Trained by options/train/MAT_x4.yml. For other weights: --force_yml path:pretrain_network_g=FILE
   pretrain_network_g: experiments/MAT_x4/models/net_g_latest.pth
   param_key_g: params_ema
   strict_load_g: true

@@ -1,5 +1,5 @@
-# MAT-light x2 in little time. The network is the paper's, and the recipe is ours: see docs/model-card.md.
-# The schedule fits itself to total_iter, so raise that as far as your time allows.
+# MAT-light x2 with this package's fast training recipe and the paper's network: see docs/model-card.md.
+# The learning-rate schedule adapts to total_iter, so increase that as far as your time allows.
 name: MAT_light_x2_fast
 model_type: MATModel
 scale: 2
@@ -17,9 +17,9 @@ datasets:
     gt_size: 128
     use_hflip: true
     use_rot: true
-    detail_draws: 4  # Each patch is the most detailed of four.
+    detail_draws: 4  # Draw four random patches and keep the most detailed.
     batch_size_per_gpu: 2
-    num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
+    num_worker_per_gpu: 0  # On a GPU, increase this and the batch size.
 
   val:
     name: Set5
@@ -39,17 +39,17 @@ path:
 train:
   total_iter: 10000
   warmup_iter: 50
-  init: interpolate  # The untrained network is a cubic upscaler,
-  init_gain: 5  # and early steps do not drown the image.
+  init: interpolate  # Start close to bicubic interpolation.
+  init_gain: 5  # Early updates disturb the interpolated image 5 times less.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
   optim_g:
     type: SOAP
     lr: !!float 3e-3
     first_lr: !!float 5e-3
-    upsampler_lr: !!float 5e-5  # Its weights are far smaller than usual.
+    upsampler_lr: !!float 5e-5  # The upsampler's weights are far smaller than usual.
     lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
-    normalize: true  # Easy batches count as much as hard ones.
+    normalize: true  # Normalize the gradients, so easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
   pixel_opt:

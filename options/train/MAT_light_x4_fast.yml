@@ -1,5 +1,5 @@
-# MAT-light x4 in little time, from the x2 run. The network is the paper's, and the recipe is ours: see docs/model-card.md.
-# The schedule fits itself to total_iter, so raise that as far as your time allows.
+# MAT-light x4 from the x2 run, with this package's fast training recipe and the paper's network: see docs/model-card.md.
+# The learning-rate schedule adapts to total_iter, so increase that as far as your time allows.
 name: MAT_light_x4_fast
 model_type: MATModel
 scale: 4
@@ -17,9 +17,9 @@ datasets:
     gt_size: 256
     use_hflip: true
     use_rot: true
-    detail_draws: 4  # Each patch is the most detailed of four.
+    detail_draws: 4  # Draw four random patches and keep the most detailed.
     batch_size_per_gpu: 2
-    num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
+    num_worker_per_gpu: 0  # On a GPU, increase this and the batch size.
 
   val:
     name: Set5
@@ -34,22 +34,22 @@ network_g:
   upscale: 4
 
 path:
-  pretrain_network_g: experiments/MAT_light_x2_fast/models/net_g_latest.pth  # or MAT_light_x2, the package's own
+  pretrain_network_g: experiments/MAT_light_x2_fast/models/net_g_latest.pth  # or MAT_light_x2, the shipped weights
   strict_load_g: false  # The upsampler has another shape.
 
 train:
   total_iter: 2500
   warmup_iter: 50
-  init: interpolate  # The upsampler starts as the x2 one, interpolated.
+  init: interpolate  # Initialise the upsampler by interpolating the x2 one.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
   optim_g:
     type: SOAP
     lr: !!float 3e-3
     first_lr: !!float 5e-3
-    upsampler_lr: !!float 5e-5  # Its weights are far smaller than usual.
+    upsampler_lr: !!float 5e-5  # The upsampler's weights are far smaller than usual.
     lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
-    normalize: true  # Easy batches count as much as hard ones.
+    normalize: true  # Normalize the gradients, so easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
   pixel_opt:

@@ -20,7 +20,7 @@ datasets:
     num_worker_per_gpu: 6
     pin_memory: true
 
-  # The first benchmark that is present chooses net_g_best.pth. Absent ones are skipped.
+  # net_g_best.pth is selected on the first benchmark that exists. Missing datasets are skipped.
   val_1:
     name: Set5
     type: PairedImageDataset
@@ -91,7 +91,7 @@ train:
   total_iter: 500000
   warmup_iter: -1
   ema_decay: 0.999
-  effective_batch: ~  # 32 gives the batch of the authors' 8 GPUs on any number of devices
+  effective_batch: ~  # 32 gives the total batch size of the authors' 8 GPUs on any number of devices
   precision: fp32  # or tf32, bf16, fp16
   optim_g:
     type: Adam
