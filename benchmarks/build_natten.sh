@@ -11,7 +11,7 @@ trap 'rm -rf "$source"' EXIT
 tar -xf "$source"/*.tar.gz -C "$source" --strip-components 1
 cd "$source"
 
-# Today's torch needs C++20, and has dropped a name that NATTEN imports.
+# Current torch needs C++20, and has dropped a name that NATTEN imports.
 sed -i 's/CXX_STD "17"/CXX_STD "20"/; s/-std=c++17/-std=c++20/' csrc/CMakeLists.txt
 sed -i 's/^from torch.cuda import _device_t/_device_t = int/' src/natten/*.py src/natten/*/*.py
 # NATTEN asks for the GPU's generation on import, even without a GPU.

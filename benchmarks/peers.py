@@ -2,7 +2,7 @@
 
 from torch import nn
 
-import mat_arch  # noqa: F401  (mends BasicSR's import)
+import mat_arch  # noqa: F401  (patches BasicSR so that it can be imported)
 
 CLASSICAL = {
     "num_feat": 156,
@@ -18,7 +18,7 @@ LIGHT = {"depths": [6] * 4, "embed_dim": 60, "num_heads": [6] * 4, "mlp_ratio": 
 
 
 class Padded(nn.Module):
-    """Pads the input to whole windows and crops the output, as the peers' own test scripts do."""
+    """Pads the input to a multiple of the window size and crops the output, as these networks' test scripts do."""
 
     def __init__(self, net: nn.Module, window: int, scale: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Padded(nn.Module):
 
 
 def padded_size(height: int, width: int, window: int) -> tuple[int, int]:
-    """The peers are told the size of their input, or they rebuild their masks in every call."""
+    """Return the padded input size. Built for any other size, the networks recompute their masks in every call."""
     return height + -height % window, width + -width % window
 
 

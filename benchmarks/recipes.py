@@ -1,4 +1,4 @@
-"""PSNR against patches seen, from the checkpoints of training runs. docs/model-card.md has the commands for ours.
+"""Plots PSNR against patches seen, from the checkpoints of training runs. docs/model-card.md has our commands.
 
 example:
   python -m benchmarks.recipes experiments/paper experiments/fast --data datasets/HeldOut -o recipes.png
@@ -21,13 +21,13 @@ from mat_arch.images.layout import benchmark_folders
 from mat_arch.utils.tables import Row, as_text
 
 
-def mean_psnr(enlarge, data: Path, scale: int) -> float:
+def mean_psnr(upscaler, data: Path, scale: int) -> float:
     pairs = zip(*map(find_images, benchmark_folders(data, scale)), strict=True)
-    return round(float(np.mean([psnr(enlarge(rgb(low)), rgb(high), scale) for high, low in pairs])), 3)
+    return round(float(np.mean([psnr(upscaler(rgb(low)), rgb(high), scale) for high, low in pairs])), 3)
 
 
 def curve(run: Path, sets: list[Path]) -> list[Row]:
-    """Ten checkpoints or so, and the moving average at the end if there is one: before that, it lags far behind."""
+    """Return the PSNR of about ten checkpoints, and of the final EMA weights if any. Earlier EMA weights lag behind."""
     opt = read_options(run / "options.yml")
     total, batch = opt["train"]["total_iter"], opt["train"]["effective_batch"]
     saved = sorted(int(path.stem.removeprefix("net_g_")) for path in run.glob("models/net_g_[0-9]*.pth"))
@@ -41,6 +41,7 @@ def curve(run: Path, sets: list[Path]) -> list[Row]:
 
 
 def draw(curves: dict[str, list[Row]], bicubic: dict[str, float], figure: Figure) -> None:
+    """Draw one plot for each dataset, with a curve for each run and a line for bicubic upscaling."""
     figure.set_size_inches(3.6 * len(bicubic), 3)
     for place, (name, level) in enumerate(bicubic.items(), 1):
         axes = figure.add_subplot(1, len(bicubic), place, xscale="log", title=name)
@@ -57,19 +58,19 @@ def draw(curves: dict[str, list[Row]], bicubic: dict[str, float], figure: Figure
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=Path, nargs="+", help="folders under experiments/, of one scale")
-    parser.add_argument("--labels", nargs="+", help="their names in the figure")
+    parser.add_argument("runs", type=Path, nargs="+", help="run folders under experiments/, all of one scale")
+    parser.add_argument("--labels", nargs="+", help="the runs' names in the figure")
     parser.add_argument("--data", type=Path, nargs="+", required=True, help="outputs of `prepare benchmark`")
-    parser.add_argument("-o", "--out", type=Path, required=True, help="the picture; a CSV goes beside it")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="where to save the plot; a CSV goes beside it")
     args = parser.parse_args()
     scale = read_options(args.runs[0] / "options.yml")["scale"]
 
-    def enlarged(image: np.ndarray) -> np.ndarray:
+    def upscale_bicubic(image: np.ndarray) -> np.ndarray:
         return np.asarray(Image.fromarray(image).resize([scale * side for side in image.shape[1::-1]], Image.BICUBIC))
 
     labels = args.labels or [run.name for run in args.runs]
     curves = {label: curve(run, args.data) for label, run in zip(labels, args.runs, strict=True)}
-    bicubic = {data.name: mean_psnr(enlarged, data, scale) for data in args.data}
+    bicubic = {data.name: mean_psnr(upscale_bicubic, data, scale) for data in args.data}
     rows = [{"run": label, **row} for label in curves for row in curves[label]]
     print(as_text(rows))
     Report(rows, lambda figure: draw(curves, bicubic, figure)).save(args.out)

@@ -1,4 +1,4 @@
-"""The upscale command's speed, memory and tiling, measured through the command itself wherever it has one.
+"""Measures the speed, memory and tiling error of upscaling, through the upscale command itself where possible.
 
 examples:
   python benchmarks/upscale.py start  --weights MAT_light_x2.pth
@@ -42,11 +42,12 @@ def process(command: list) -> float:
 
 
 def spread(values: list[float]) -> str:
+    """Format `values` as "median (min to max)"."""
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def start(args: argparse.Namespace, scratch: Path) -> None:
-    """One 128 × 128 image from a fresh process, against `import torch`."""
+    """Time the command on one 128 × 128 image in a new process, and compare it with `import torch`."""
     Image.fromarray(data.astronaut()[::4, ::4]).save(scratch / "small.jpg")
     command = [*COMMAND, scratch / "small.jpg", "-o", scratch / "big.png", "--weights", args.weights, "--overwrite"]
     process(command)  # The kernels are compiled once, and then come from the disk.
@@ -56,7 +57,7 @@ def start(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def folder(args: argparse.Namespace, scratch: Path) -> None:
-    """The command's `main`, which loads the weights, reads and writes, against the network on tensors in memory."""
+    """Compare the command's `main`, which loads weights and reads and writes files, with the bare network's time."""
     net, images = load(args.weights), [rgb(path) for path in find_images(args.images)]
     tensors = [torch.from_numpy(image).permute(2, 0, 1)[None] / 255 for image in images]
 
@@ -76,7 +77,7 @@ def folder(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def tiles(args: argparse.Namespace, scratch: Path) -> None:
-    """PSNR on Y in tiles of 128 and whole, also on crops that are one pixel past a multiple of 128."""
+    """Compare PSNR on Y with tiles of 128 and without tiling, also on crops one pixel past a multiple of 128."""
     net, differences = load(args.weights), []
     scale = net.upscale
     pairs = [(rgb(a), rgb(b)) for a, b in zip(find_images(args.images), find_images(args.truth), strict=True)]
@@ -92,7 +93,7 @@ def tiles(args: argparse.Namespace, scratch: Path) -> None:
             f"{name}: whole {whole.mean():.4f} dB, tiles {tiled.mean():.4f} dB, worst loss {max(whole - tiled):.4f} dB,"
             f" largest difference {largest} of 255"
         )
-    if args.picture:  # Before rounding and 200 times too strong, where grey is no difference.
+    if args.picture:  # Show the difference before rounding, amplified 200 times. Grey means no difference.
         for small, _ in sorted(pairs, key=lambda pair: -min(pair[0].shape[:2]))[:2]:
             whole, tiled = (upscale_image(small[:257, :257] / 255, net, tile=tile) for tile in (None, 128))
             differences.append(Image.fromarray((127.5 + 255 * 200 * (tiled - whole)).clip(0, 255).astype(np.uint8)))
@@ -103,7 +104,7 @@ def tiles(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def memory(args: argparse.Namespace, scratch: Path) -> None:
-    """A 4000 × 3000 JPEG under a limit of 4 GB on the process's data (`ulimit -d`)."""
+    """Measure time and peak memory for a 4000 × 3000 JPEG, with the process's data limited to 4 GB (`ulimit -d`)."""
     Image.fromarray(np.tile(data.coffee(), (8, 7, 1))[:3000, :4000]).save(scratch / "photo.jpg", quality=92)
     command = [*COMMAND, scratch / "photo.jpg", "-o", scratch / "big.png", "--weights", args.weights]
     limit = 4 * 10**9
@@ -119,6 +120,7 @@ def rgb(path: Path) -> np.ndarray:
 
 
 def psnr(a: np.ndarray, b: np.ndarray, border: int) -> float:
+    """Return the PSNR on the Y channel of two RGB images, without `border` pixels on each side."""
     error = (color.rgb2ycbcr(a) - color.rgb2ycbcr(b))[border:-border, border:-border, 0]
     return 10 * np.log10(255**2 / np.mean(error**2))
 

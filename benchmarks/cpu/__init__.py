@@ -1,1 +1,1 @@
-"""MAT beside its peers on a CPU. Run `python -m benchmarks.cpu`."""
+"""Benchmarks MAT against other networks on a CPU. Run `python -m benchmarks.cpu`."""

@@ -1,9 +1,9 @@
-"""Measures MAT beside its peers on a CPU, and writes docs/benchmark.md with its plot. Run nothing else meanwhile.
+"""Benchmarks MAT against other networks on an idle CPU, and writes docs/benchmark.md with its plot.
 
 examples:
-  python -m benchmarks.cpu                      everything
-  python -m benchmarks.cpu --only "320 × 180"   print the cases whose title holds this text
-  python -m benchmarks.cpu --only commands      print the whole commands
+  python -m benchmarks.cpu                      measure everything
+  python -m benchmarks.cpu --only "320 × 180"   print the cases whose title contains this text
+  python -m benchmarks.cpu --only commands      print the end-to-end times of the commands
 """
 
 import argparse
@@ -21,7 +21,7 @@ from benchmarks.cpu.contestants import (
     SWINIR_COMPILED,
     SWINIR_ONNX,
     Case,
-    race,
+    time_case,
 )
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -58,25 +58,25 @@ Written by `python -m benchmarks.cpu`. [performance.md](performance.md) has the 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", metavar="TEXT", help="measure part, and write nothing")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the matching cases, and write no files")
     parser.add_argument("--rounds", type=int, default=9, help="timed calls of each network")
     parser.add_argument("--budget", type=float, default=8, help="seconds after which a network gets no more calls")
     args = parser.parse_args()
 
     print(report.machine(), report.HEADER, sep="\n", flush=True)
-    results, whole = {}, []
+    results, command_rows = {}, []
     for case in (case for case in CASES if args.only in str(case)):
-        results[case] = race(case, args.rounds, args.budget)
+        results[case] = time_case(case, args.rounds, args.budget)
         print(report.rows(case, results[case]), flush=True)
     if args.only in ("", "commands"):
         with tempfile.TemporaryDirectory() as folder:
             for measure in (commands.first_calls, commands.commands):
                 for what, figure in measure(Path(folder)):
-                    whole.append(f"| {what} | {figure} |")
-                    print(whole[-1], flush=True)
+                    command_rows.append(f"| {what} | {figure} |")
+                    print(command_rows[-1], flush=True)
     if not args.only:
         table = "\n".join([report.HEADER, *(report.rows(*result) for result in results.items())])
-        page = PAGE.format(machine=report.machine(), table=table, commands="\n".join(whole))
+        page = PAGE.format(machine=report.machine(), table=table, commands="\n".join(command_rows))
         (DOCS / "benchmark.md").write_text(page, encoding="utf-8")
         report.plot(results, DOCS / "images" / "benchmark.png")
 

@@ -1,4 +1,4 @@
-"""Whole commands from a fresh process, on photographs that come with scikit-image."""
+"""Times the commands end to end, each in a new process, on photographs that come with scikit-image."""
 
 import os
 import re
@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from skimage import data
 
-from benchmarks.cpu.contestants import MAT, Case, race
+from benchmarks.cpu.contestants import MAT, Case, time_case
 
 ROOT = Path(__file__).parents[2]
 STEPS = 16
@@ -34,6 +34,7 @@ print(seconds[0] - min(seconds))
 
 
 def python(*arguments: object, folder: Path, **environment: str) -> tuple[float, str]:
+    """Run Python with `arguments` in `folder`, and return the seconds that it took and its output."""
     start = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
@@ -43,6 +44,7 @@ def python(*arguments: object, folder: Path, **environment: str) -> tuple[float,
 
 
 def first_calls(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield (label, result) for the extra time of a process's first call, with a warm and a cold kernel cache."""
     for train in (False, True):
         cache, code = str(folder / f"cache-{train}"), FIRST_CALL.format(train=train)
         cold, *warm = (float(python("-c", code, folder=folder, NUMBA_CACHE_DIR=cache)[1]) for _ in range(4))
@@ -51,12 +53,13 @@ def first_calls(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def training_speed(log: str) -> float:
-    """The median seconds between the lines that `train` logs, one for each iteration."""
+    """Return the median seconds between the lines that `train` logs, one for each iteration."""
     stamps = [datetime.fromisoformat(stamp) for stamp in re.findall(r"^(\S+ \S+) INFO: .*l_pix", log, re.MULTILINE)]
     return statistics.median(np.diff(stamps)).total_seconds()
 
 
 def commands(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield (label, result) for the time of `prepare`, `train`, `test` and `upscale`."""
     photographs = (data.astronaut(), data.coffee(), data.chelsea(), data.rocket(), data.immunohistochemistry())
     for name in ("small", "large"):
         (folder / name).mkdir()
@@ -73,15 +76,15 @@ def commands(folder: Path) -> Iterator[tuple[str, str]]:
     seconds, _ = command("prepare", "benchmark", "small", "datasets/Set5")
     yield "`prepare benchmark`, five images of about 512 × 512, three scales", f"{seconds:.1f} s"
 
-    # Bare steps before and after each run, so that a drift of the machine's speed hits both.
-    bare, whole = [], []
+    # Alternate bare training steps with runs of `train`, so that a drift in the machine's speed affects both.
+    bare, full = [], []
     for run in range(3):
-        bare += race(Case(64, 64, (MAT,), batch=8, train=True), STEPS // 3, np.inf)[0].seconds
+        bare += time_case(Case(64, 64, (MAT,), batch=8, train=True), STEPS // 3, np.inf)[0].seconds
         keys = [f"name=run{run}", f"train:total_iter={STEPS}", "logger:print_freq=1", "path:pretrain_network_g=~"]
-        whole.append(
+        full.append(
             training_speed(command("train", "-opt", ROOT / "options/train/MAT_light_x4.yml", "--force_yml", *keys)[1])
         )
-    step, share = statistics.median(whole), statistics.median(bare) / statistics.median(whole)
+    step, share = statistics.median(full), statistics.median(bare) / statistics.median(full)
     yield (
         "`train`, `MAT_light_x4.yml` with its loader and EMA",
         f"{step:.3f} s a step, {share:.0%} of the bare step's speed",

@@ -1,4 +1,4 @@
-"""One network on one input, in a process of its own so that its memory and libraries are its alone."""
+"""Times each network in its own process, so that it shares no memory or libraries with the others."""
 
 import multiprocessing
 import os
@@ -28,6 +28,8 @@ SRFORMER = "SRFormer-light"
 
 
 class Case(NamedTuple):
+    """One benchmark: an input size, the networks to compare, and how to run them."""
+
     width: int
     height: int
     contestants: tuple[str, ...]
@@ -44,7 +46,7 @@ class Case(NamedTuple):
 
 
 def build(name: str, case: Case) -> Callable[[], object]:
-    """A function that does one inference or one whole training step."""
+    """Return a function that runs one inference or one complete training step."""
     if name == PUBLISHED:
         if not OLD_NATTEN.exists():
             raise ImportError("build it with benchmarks/build_natten.sh")
@@ -91,7 +93,7 @@ def build(name: str, case: Case) -> Callable[[], object]:
 
 
 def serve(name: str, case: Case, pipe) -> None:
-    """Answer each message with the seconds of one call, and the bytes that the calls have added to the process."""
+    """Run one call for each message on `pipe`, and reply with its seconds, the added memory and the peak memory."""
     os.environ.update(AVX2 if case.avx2 else {})
     warnings.simplefilter("ignore")
     try:
@@ -109,6 +111,8 @@ def serve(name: str, case: Case, pipe) -> None:
 
 
 class Contestant:
+    """A network that runs in a worker process, with the times and memory measured so far."""
+
     def __init__(self, name: str, case: Case) -> None:
         context = multiprocessing.get_context("spawn")
         self.name, self.seconds = name, []
@@ -122,8 +126,8 @@ class Contestant:
         self.seconds.append(seconds)
 
 
-def race(case: Case, rounds: int, budget: float) -> list[Contestant]:
-    """After one call to warm up, the contestants take turns. Each stops early once it has used `budget` seconds."""
+def time_case(case: Case, rounds: int, budget: float) -> list[Contestant]:
+    """Time the networks in alternation, after one warm-up call each. Each stops once it has used `budget` seconds."""
     started, running = [Contestant(name, case) for name in case.contestants], []
     try:
         for contestant in started:

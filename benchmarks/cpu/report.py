@@ -1,4 +1,4 @@
-"""The results as Markdown and as a plot."""
+"""Formats the results as Markdown and plots them."""
 
 import platform
 import re
@@ -17,6 +17,7 @@ HEADER = """| Case | Network | Seconds | Range (calls) | Time over MAT's | Added
 
 
 def machine() -> str:
+    """Return a line that describes the CPU and the package versions."""
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
 
@@ -31,10 +32,11 @@ def median(contestant: Contestant) -> float:
 
 
 def rows(case: Case, contestants: list[Contestant]) -> str:
+    """Return one case's rows of the Markdown table."""
     lines = []
     for c in contestants:
         spread = f"{min(c.seconds):.3g} – {max(c.seconds):.3g} ({len(c.seconds)})"
-        # These two peak while they are compiled or exported, which says nothing about a call.
+        # The memory of these two peaks during compilation or export, which says nothing about a call.
         memory = (
             ["", ""] if c.name in (SWINIR_COMPILED, SWINIR_ONNX) else [f"{c.added / 1e6:,.0f}", f"{c.peak / 1e6:,.0f}"]
         )
@@ -50,7 +52,7 @@ def rows(case: Case, contestants: list[Contestant]) -> str:
 
 
 def plot(results: dict[Case, list[Contestant]], path: Path) -> None:
-    """Bars for the two cases with the most contestants, and the time per pixel against the size."""
+    """Plot bars for the inference and training cases with the most networks, and time per pixel against input size."""
     figure = Figure(figsize=(14, 3.6), layout="constrained")
     *bars, scaling = figure.subplots(1, 3)
     for axes, train in zip(bars, (False, True), strict=True):

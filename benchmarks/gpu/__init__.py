@@ -1,1 +1,1 @@
-"""Everything that needs a GPU, as one command: `python -m benchmarks.gpu`."""
+"""Checks and benchmarks that need a GPU. Run them all with `python -m benchmarks.gpu`."""

@@ -1,10 +1,10 @@
-"""Checks the Triton kernels on a GPU, then measures MAT beside its peers. Needs only torch, Triton and the checkout.
+"""Checks the Triton kernels on a GPU, then times MAT and other networks. Needs only torch, Triton and the checkout.
 
     python -m benchmarks.gpu -o results/gpu.json
     python -m benchmarks.gpu --only check --weights MAT_light_x2.pth --set5 datasets/Set5
     TRITON_INTERPRET=1 python -m benchmarks.gpu --rehearse
 
-The exit status is 1 if a job fails or runs out of time. A job whose package is not installed is skipped by name.
+The exit status is 1 if a job fails or runs out of time. A job whose package is not installed is listed as skipped.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def main() -> int:
     parser.add_argument("--set5", type=Path, help="the folder with Set5's GTmod<s> and LRbicx<s>")
     parser.add_argument("--seconds", type=float, default=460, help="stop whatever is unfinished by then (default: 460)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="jobs at once; lower it if memory is short")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny sizes: its figures mean nothing")
+    parser.add_argument("--rehearse", action="store_true", help="dry run on a CPU at tiny sizes; ignore its timings")
     args = parser.parse_args()
     if args.rehearse and not triton.knobs.runtime.interpret:
         raise InputError("--rehearse runs the kernels in Triton's interpreter: set TRITON_INTERPRET=1")

@@ -1,4 +1,4 @@
-"""Builds the Triton kernels ahead of time, without a GPU, and prints what each needs of one.
+"""Compiles the Triton kernels without a GPU, and prints the registers and shared memory that each needs.
 
     python -m benchmarks.gpu.builds --arch 90 --preset MAT-light --dtype bfloat16
 
@@ -26,7 +26,7 @@ from mat_arch import MAT
 from mat_arch.kernels import triton as backend
 from mat_arch.kernels.triton.runtime import has_tensor_cores
 
-SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that a block may have
+SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the limit per thread block
 
 
 class Build(NamedTuple):
@@ -39,7 +39,7 @@ class Build(NamedTuple):
 
 @contextmanager
 def building(arch: int) -> Iterator[dict[str, Any]]:
-    """Inside, launches only compile, for sm_`arch`. Yields the distinct binaries by hash, as they come."""
+    """Make launches only compile, for sm_`arch`. Yield a dict that collects the distinct binaries by hash."""
     binaries: dict[str, Any] = {}
     run = triton.JITFunction.run
 
@@ -60,7 +60,7 @@ def building(arch: int) -> Iterator[dict[str, Any]]:
 
 
 def train_step(config: dict[str, Any], dtype: torch.dtype, shape: tuple[int, int, int], blocks: int = 2) -> None:
-    """Make the launches of an RMAG with `blocks` MABs, of which the first is dense and the second dilated."""
+    """Run the kernels of an RMAG forward and backward. Of its `blocks` MABs, the first is dense, the second dilated."""
     group = MAT(**config | {"num_block": 1, "depth": blocks}, backend="torch").body[0]
     x = torch.zeros(shape[0], group.conv.in_channels, *shape[1:], requires_grad=True)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
@@ -71,6 +71,7 @@ def train_step(config: dict[str, Any], dtype: torch.dtype, shape: tuple[int, int
 
 
 def describe(binary: Any) -> Build:
+    """Return a compiled kernel's use of registers and memory, and its matrix instruction."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(binary.asm["cubin"])

@@ -30,26 +30,27 @@ def without_tf32(job: Any, *arguments: Any) -> Steps:
     return job(*arguments)
 
 
-def require(condition: Any, complaint: str) -> None:
+def require(condition: Any, message: str) -> None:
+    """Raise AssertionError with `message` unless `condition` is true."""
     if not condition:
-        raise AssertionError(complaint)
+        raise AssertionError(message)
 
 
-def group(config: dict[str, Any], backend: str) -> Any:
-    """An RMAG with a dense and a dilated block: every kind of layer that the kernels compute."""
+def build_rmag(config: dict[str, Any], backend: str) -> Any:
+    """Return an RMAG with a dense and a dilated block, which has every kind of layer that the kernels compute."""
     return MAT(**config | {"num_block": 1, "depth": 2}, backend=backend).body[0]
 
 
-def features(module: Any, batch: int, height: int, width: int) -> tuple[int, ...]:
+def feature_shape(module: Any, batch: int, height: int, width: int) -> tuple[int, ...]:
     return batch, module.conv.in_channels, height, width
 
 
 def accuracy(setting: Setting, preset: str) -> Steps:
-    """The largest relative error among an RMAG's result and all its gradients, in each dtype."""
+    """Check an RMAG's output and all its gradients, and yield the largest relative error for each dtype."""
     worst = {}
     for dtype, tolerance in TOLERANCE.items():
-        plain, fast = (group(setting.config(preset), backend) for backend in ("torch", "triton"))
-        shape = features(plain, *setting.shape(2, 67, 75))
+        plain, fast = (build_rmag(setting.config(preset), backend) for backend in ("torch", "triton"))
+        shape = feature_shape(plain, *setting.shape(2, 67, 75))
         errors = relative_errors(plain, fast, shape, setting.device, dtype)
         wrong = {name: error for name, error in errors.items() if not error <= tolerance}
         require(not wrong, f"in {dtype}, errors beyond {tolerance}: {wrong}")
@@ -58,9 +59,9 @@ def accuracy(setting: Setting, preset: str) -> Steps:
 
 
 def promises(setting: Setting) -> Steps:
-    """Gradients repeat in deterministic mode, a new size compiles nothing, and fp16 stays finite."""
-    module = randomise(group(setting.config("MAT-light"), "triton")).to(setting.device)
-    x = noise(features(module, *setting.shape(8, 67, 75))).to(setting.device)
+    """Check that gradients repeat in deterministic mode, a new size compiles nothing, and fp16 stays finite."""
+    module = randomise(build_rmag(setting.config("MAT-light"), "triton")).to(setting.device)
+    x = noise(feature_shape(module, *setting.shape(8, 67, 75))).to(setting.device)
     with patch.dict("os.environ", CUBLAS_WORKSPACE_CONFIG=":4096:8"):
         torch.use_deterministic_algorithms(True)
         first, second = (results(module, x, torch.float16) for _ in range(2))
@@ -70,7 +71,7 @@ def promises(setting: Setting) -> Steps:
 
     compiled = []
     triton.knobs.runtime.jit_cache_hook = lambda **call: compiled.append(call["repr"])
-    results(module, noise(features(module, *setting.shape(1, 96, 128))).to(setting.device), torch.float16)
+    results(module, noise(feature_shape(module, *setting.shape(1, 96, 128))).to(setting.device), torch.float16)
     require(not compiled, f"a new size compiled {compiled}")
 
     with torch.no_grad(), torch.autocast(setting.device.type, torch.float16):
@@ -80,7 +81,7 @@ def promises(setting: Setting) -> Steps:
 
 @torch.no_grad()
 def graphs(setting: Setting) -> Steps:
-    """The forward pass waits for the GPU nowhere, compiles as one graph, and replays as a CUDA graph."""
+    """Check that the forward pass never waits for the GPU, compiles as one graph, and replays as a CUDA graph."""
     net = MAT(**setting.config("MAT-light") | {"num_block": 1}, backend=setting.whole_network_backend)
     net.to(setting.device).eval()
     x, other = (torch.rand(1, 3, 70, width, device=setting.device) for width in (90, 101))
@@ -101,11 +102,11 @@ def graphs(setting: Setting) -> Steps:
 
 
 def huge(setting: Setting) -> Steps:
-    """Beyond 2³¹ elements, a MAB's last corner and its gradients are as on a crop of that corner."""
+    """Check that, beyond 2³¹ elements, a MAB's bottom-right output and its gradients match those on a small crop."""
     if not setting.rehearsal and torch.cuda.get_device_properties(0).total_memory < HUGE_BYTES:
         yield {"skipped": f"it needs {HUGE_BYTES >> 30} GiB"}
     side, crop, corner = (9, 8, 2) if setting.rehearsal else (HUGE_SIDE, 64, 16)
-    block = randomise(group(setting.config("MAT-light"), "triton").mabs[0]).to(setting.device, torch.bfloat16)
+    block = randomise(build_rmag(setting.config("MAT-light"), "triton").mabs[0]).to(setting.device, torch.bfloat16)
 
     def corner_of(x: torch.Tensor) -> list[torch.Tensor]:
         y = block(x.requires_grad_())[:, -corner:, -corner:].float()
@@ -124,7 +125,7 @@ def huge(setting: Setting) -> Steps:
 
 @torch.no_grad()
 def set5(setting: Setting) -> Steps:
-    """PSNR on Y in fp32 and in bf16, which must be within 0.02 dB."""
+    """Check that Set5's PSNR on Y in bf16 is within 0.02 dB of that in fp32."""
     if setting.weights is None or setting.set5 is None:
         yield {"skipped": "it needs --weights and --set5"}
     import numpy as np

@@ -1,6 +1,7 @@
-"""Runs jobs in a process each, so that they compile at the same time and one fault on the GPU spoils no other.
+"""Runs each job in its own process, so that jobs compile in parallel and a GPU fault in one affects no other.
 
-A job is a generator. Up to its first `yield` it shares the machine. Then it has it alone, and yields its result.
+A job is a generator. It runs in parallel with the others up to its first `yield`. If that yields None, the job then
+gets the machine to itself, and yields its result.
 """
 
 import multiprocessing
@@ -15,11 +16,11 @@ import torch
 
 Steps = Iterator[dict[str, Any] | None]
 Job = Callable[[], Steps]
-SECONDS_ALONE = 4  # kept in reserve for each job, so that one slow compilation does not cost the others their turn
+SECONDS_ALONE = 4  # reserved for each job's timing, so that one slow compilation does not use up the others' time
 
 
 def run_jobs(jobs: dict[str, Job], at_once: int, seconds: float) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each job's name and result, which has the key `failed` or `skipped` if it did not finish."""
+    """Yield each job's name and result. The result has the key `failed` or `skipped` if the job did not finish."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # or every job starts a compiler for every core
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "triton"])
@@ -45,7 +46,7 @@ def run_jobs(jobs: dict[str, Job], at_once: int, seconds: float) -> Iterator[tup
 
 
 def _receive(process: Any, pipe: Connection, deadline: float) -> Any:
-    """None if the job is ready to run alone. Otherwise its result, by when its process has ended."""
+    """Return None if the job is ready to run alone. Otherwise, end its process and return its result."""
     try:
         message = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else {"failed": "out of time"}
     except EOFError:
@@ -57,6 +58,7 @@ def _receive(process: Any, pipe: Connection, deadline: float) -> Any:
 
 
 def _work(job: Job, pipe: Connection) -> None:
+    """Run `job` in a worker process, and send its result or its error through `pipe`."""
     try:
         steps = job()
         message = next(steps)

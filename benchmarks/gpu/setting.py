@@ -1,4 +1,4 @@
-"""What differs between a run on a GPU and its rehearsal on a CPU."""
+"""The settings that differ between a run on a GPU and a rehearsal, which is a dry run on a CPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Setting:
 
     @property
     def whole_network_backend(self) -> str:
-        """The interpreter would need minutes for the smallest image that the network takes."""
+        """Return the back end for a complete network. Triton's interpreter takes minutes on even the smallest image."""
         return "torch" if self.rehearsal else "triton"
 
     def config(self, preset: str) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Setting:
 
 
 def capture(function: Callable[[], Any]) -> Callable[[], Any]:
-    """`function` as a CUDA graph. Its result is always the same tensor."""
+    """Capture `function` as a CUDA graph, and return a function that replays it and always returns the same tensor."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -77,7 +77,7 @@ def capture(function: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def peak_mib(function: Callable[[], Any]) -> float:
-    """The most memory in tensors during a call, weights and input included."""
+    """Return the peak GPU memory in tensors during a call, in MiB, including the weights and the input."""
     torch.cuda.reset_peak_memory_stats()
     function()
     return round(torch.cuda.max_memory_allocated() / 2**20, 1)

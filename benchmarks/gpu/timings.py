@@ -1,4 +1,4 @@
-"""Jobs that time MAT and its peers in bf16: eager, compiled, and compiled inside a CUDA graph."""
+"""Jobs that time MAT and other networks in bf16: eager, compiled, and compiled inside a CUDA graph."""
 
 import time
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def jobs(setting: Setting) -> dict[str, Job]:
 
 
 def ratios(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, float]]:
-    """Time and memory over MAT-light's, with each in the mode that suits it best."""
+    """Return each network's time and memory divided by MAT-light's, with each network in its best mode."""
     found: dict[str, dict[str, float]] = {}
     for workload, (_, (ours, *others)) in WORKLOADS.items():
         for name in others:
@@ -50,20 +50,20 @@ def ratios(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, float]]:
 
 
 def measure(setting: Setting, calls: dict[str, Call], **facts: Any) -> Steps:
-    """Warm the calls up while the machine is shared. Then time each, and the last again as a CUDA graph."""
+    """Warm up the calls while other jobs run. Then time each alone, and the last one again as a CUDA graph."""
     for call in calls.values():
         call(), call()
     yield None
     modes = {name: milliseconds(setting, call) | {"MiB": setting.peak_mib(call)} for name, call in calls.items()}
     try:
         modes["graphed"] = milliseconds(setting, setting.graphed(list(calls.values())[-1]))
-    except RuntimeError as error:  # a peer need not be capturable, and `checks.graphs` holds MAT to it
+    except RuntimeError as error:  # other networks need not be capturable; `checks.graphs` checks that MAT is
         modes["graphed"] = {"refused": str(error)[:200]}
     yield {"modes": modes, **facts}
 
 
 def milliseconds(setting: Setting, call: Call) -> dict[str, Any]:
-    """The median wall time of a call, launches included, and the quartiles."""
+    """Return the median and quartiles of a call's wall time, including its kernel launches."""
 
     def sample(repeats: int) -> float:
         setting.synchronize()
@@ -79,7 +79,7 @@ def milliseconds(setting: Setting, call: Call) -> dict[str, Any]:
 
 
 def networks(setting: Setting, name: str, shape: tuple[int, int, int]) -> tuple[nn.Module, dict[str, Any], Tensor]:
-    """A network at ×4, the ways to run it, and an input."""
+    """Return a ×4 network, its eager and compiled forms by name, and an input."""
     if name in PRESETS:
         net = MAT(**setting.config(name), upscale=4, backend=setting.whole_network_backend)
     else:
@@ -90,6 +90,7 @@ def networks(setting: Setting, name: str, shape: tuple[int, int, int]) -> tuple[
 
 
 def latency(setting: Setting, name: str, shape: tuple[int, int, int]) -> Steps:
+    """Time one inference."""
     net, forwards, x = networks(setting, name, shape)
     net.eval()
 
@@ -101,7 +102,7 @@ def latency(setting: Setting, name: str, shape: tuple[int, int, int]) -> Steps:
 
 
 def training(setting: Setting, name: str, shape: tuple[int, int, int]) -> Steps:
-    """A step: forward, L1 loss, backward and Adam."""
+    """Time one training step: forward, L1 loss, backward and Adam."""
     net, forwards, x = networks(setting, name, shape)
     truth = torch.rand(shape[0], 3, 4 * shape[1], 4 * shape[2], device=setting.device)
     optimizer = torch.optim.Adam(net.parameters(), 2e-4, fused=True, capturable=not setting.rehearsal)
@@ -121,7 +122,7 @@ def training(setting: Setting, name: str, shape: tuple[int, int, int]) -> Steps:
 
 
 def attention_alone(setting: Setting, name: str, shape: tuple[int, int, int]) -> Steps:
-    """The forward pass of a dense block's attention, from qkv to the concatenated heads."""
+    """Time the forward pass of a dense block's attention, from qkv to the concatenated heads."""
     layer = MAT(**setting.config("MAT-light"), backend="torch").body[0].mabs[0].attn
     layer = randomise(layer).to(setting.device).requires_grad_(False)
     qkv = torch.randn(*shape, layer.qkv.out_features, device=setting.device, dtype=torch.bfloat16)
@@ -136,7 +137,10 @@ def attention_alone(setting: Setting, name: str, shape: tuple[int, int, int]) ->
 
 
 def flex(setting: Setting, qkv: Tensor, layer: Any) -> Call:
-    """The same attention by FlexAttention, with pixels ordered in tiles so that its block mask skips the most."""
+    """Return a call that computes the same attention with FlexAttention.
+
+    Pixels are ordered in tiles, so that the block mask skips as many blocks as possible.
+    """
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     batch, height, width, _ = qkv.shape
@@ -145,7 +149,7 @@ def flex(setting: Setting, qkv: Tensor, layer: Any) -> Call:
     order = (pixel // width // 8 * width + pixel % width // 16).argsort(stable=True)  # 8 × 16 is a block of 128
     y, x, back = (order // width).int(), (order % width).int(), order.argsort()
 
-    def one_range(size: int, table: Tensor) -> dict[str, Any]:
+    def flex_arguments(size: int, table: Tensor) -> dict[str, Any]:
         top, left = window_starts(height, size, 1, y.device)[y].int(), window_starts(width, size, 1, x.device)[x].int()
 
         def inside(_image: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -159,12 +163,12 @@ def flex(setting: Setting, qkv: Tensor, layer: Any) -> Call:
         mask = setting.compile(create_block_mask)(inside, None, None, pixels, pixels, qkv.device)
         return {"score_mod": biased, "block_mask": mask, "scale": layer.scale}
 
-    ranges = [one_range(size, table) for size, table in zip(layer.sizes, layer.rpb, strict=True)]
+    groups = [flex_arguments(size, table) for size, table in zip(layer.sizes, layer.rpb, strict=True)]
 
     def attend(qkv: Tensor) -> Tensor:
-        parts = qkv.flatten(1, 2)[:, order].view(batch, pixels, len(ranges), 3, -1, dim).permute(2, 3, 0, 4, 1, 5)
-        parts = nn.functional.pad(parts, (0, 16 - dim)).contiguous()  # its least head size
-        heads = torch.cat([flex_attention(*parts[i].unbind(), **keywords) for i, keywords in enumerate(ranges)], 1)
+        parts = qkv.flatten(1, 2)[:, order].view(batch, pixels, len(groups), 3, -1, dim).permute(2, 3, 0, 4, 1, 5)
+        parts = nn.functional.pad(parts, (0, 16 - dim)).contiguous()  # FlexAttention's smallest head size
+        heads = torch.cat([flex_attention(*parts[i].unbind(), **keywords) for i, keywords in enumerate(groups)], 1)
         return heads[:, :, back, :dim].transpose(1, 2).reshape(batch, height, width, -1)
 
     return partial(setting.compile(attend), qkv)

@@ -1,4 +1,4 @@
-"""Prints the ahead-of-time builds as JSON. A process of its own, because the interpreter must be off."""
+"""Prints the ahead-of-time builds as JSON. It runs in its own process, because Triton's interpreter must be off."""
 
 import json
 
@@ -8,7 +8,7 @@ from benchmarks.gpu.builds import building, describe, train_step
 from benchmarks.gpu.setting import PRESETS
 from mat_arch.kernels.triton import attention
 
-# Each preset on each architecture, and each dtype twice.
+# These cover each preset on each architecture, and each dtype twice.
 TARGETS = [
     (75, "MAT-light", torch.float16),
     (75, "MAT", torch.float32),

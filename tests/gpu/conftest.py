@@ -1,10 +1,10 @@
-"""These tests run the kernels on a GPU if there is one, and else in Triton's interpreter."""
+"""These tests run the kernels on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-# Older interpreters fail on today's NumPy.
+# Older interpreters fail on current NumPy.
 if TorchVersion(pytest.importorskip("triton").__version__) < "3.8":
     collect_ignore_glob = ["test_*.py"]
 

@@ -1,23 +1,23 @@
-"""The attention kernels against a loop over pixels."""
+"""Compares the attention kernels with a reference that loops over pixels."""
 
 import pytest
 import torch
 
 from mat_arch.kernels.triton import attention
-from mat_arch.kernels.triton.attention_ops import _kept_leads
+from mat_arch.kernels.triton.attention_ops import _cached_leads
 from mat_arch.kernels.triton.self_check import noise
 from tests import brute_force
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 CASES = {  # (B, H, W), sizes, dilations, heads, head_dim, biased, dtype
-    "the light ranges": ((1, 11, 19), [7, 9, 11], [1, 1, 1], 3, 10, True, torch.float16),
+    "MAT-light's window sizes": ((1, 11, 19), [7, 9, 11], [1, 1, 1], 3, 10, True, torch.float16),
     "an interior tile": ((1, 27, 18), [5], [1], 1, 10, True, torch.float32),
     "sub-grids of unequal length": ((1, 10, 17), [3, 5], [3, 2], 2, 10, True, torch.float32),
-    "two images and two heads a range": ((2, 6, 9), [3, 5], [2, 1], 4, 4, True, torch.bfloat16),
-    "a classical range": ((1, 17, 19), [17], [1], 1, 26, True, torch.float16),
+    "two images and two heads per group": ((2, 6, 9), [3, 5], [2, 1], 4, 4, True, torch.bfloat16),
+    "a window size of classical MAT": ((1, 17, 19), [17], [1], 1, 26, True, torch.float16),
     "a head that needs no padding, unbiased": ((1, 9, 7), [7], [1], 1, 16, False, torch.float32),
     "the widest head": ((1, 9, 5), [5], [1], 1, 64, True, torch.float32),
-    "an odd head and a range of one": ((1, 4, 9), [1, 3], [1, 1], 2, 7, True, torch.float32),
+    "an odd head and a window size of one": ((1, 4, 9), [1, 3], [1, 1], 2, 7, True, torch.float32),
 }
 
 
@@ -27,6 +27,7 @@ def inputs(shape, sizes, heads, dim, biased=True):
 
 
 def run(function, qkv, biases, *settings):
+    """Return the output of `function` and the gradients of `qkv` and `biases`, in fp64 on the CPU."""
     leaves = [tensor.detach().requires_grad_() for tensor in (qkv, *biases)]
     out = function(leaves[0], leaves[1:], *settings)
     cotangent = noise(out.shape, seed=99).bfloat16().to(out)
@@ -45,7 +46,7 @@ def test_result_and_gradients_match_the_loop(case, device):
 
 
 def test_deterministic_mode_gives_each_program_its_own_bias_gradient(device, monkeypatch):
-    """Whatever order the programs run in, the bits are the same. The default mode shows that order can matter."""
+    """The gradient is identical in either order of the programs, whereas in the default mode the order matters."""
     if device.type != "cpu":
         pytest.skip("only the interpreter can be told to run programs backwards")
     from triton.runtime.interpreter import interpreter_builder as builder
@@ -91,7 +92,7 @@ def test_a_size_first_seen_in_inference_mode_can_be_trained_on(device):
 def test_streams_share_no_table_of_windows(device):
     """One stream could read the table before another has written it."""
     streams, qkv = torch.get_device_module(device), torch.zeros(1, 3, 4, 12, device=device)
-    first = _kept_leads(qkv, [3], [1])
+    first = _cached_leads(qkv, [3], [1])
     with streams.stream(streams.Stream()):
-        assert _kept_leads(qkv, [3], [1]) is not first
-    assert _kept_leads(qkv, [3], [1]) is first
+        assert _cached_leads(qkv, [3], [1]) is not first
+    assert _cached_leads(qkv, [3], [1]) is first

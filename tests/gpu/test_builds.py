@@ -1,4 +1,4 @@
-"""The kernels compile for Turing, Ampere and Hopper, and fit them."""
+"""The kernels compile for Turing, Ampere and Hopper, and stay within those GPUs' limits."""
 
 import json
 import os

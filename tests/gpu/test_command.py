@@ -1,4 +1,4 @@
-"""The GPU command, rehearsed on a CPU."""
+"""Tests `python -m benchmarks.gpu` with a dry run on a CPU."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def test_ratios_take_each_network_at_its_best():
     assert timings.ratios(results) == {"latency 384², SRFormer-light / MAT-light": {"ms": 7, "MiB": 3}}
 
 
-def test_what_the_rehearsal_leaves_out_calls_torch_cuda_as_declared(monkeypatch):
+def test_code_that_the_rehearsal_skips_matches_the_signatures_of_torch_cuda(monkeypatch):
     for name in ("Stream", "CUDAGraph", "synchronize", "stream", "graph", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", create_autospec(torch.cuda.max_memory_allocated))

@@ -12,7 +12,7 @@ from mat_arch.kernels.triton.self_check import noise, randomise
 from tests.tiny import TINY
 
 
-def test_sound_kernels_pass_in_any_mode_and_draw_no_random_numbers(device):
+def test_correct_kernels_pass_in_any_mode_and_draw_no_random_numbers(device):
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
         assert backend.device_refusal(device) is None
@@ -20,17 +20,17 @@ def test_sound_kernels_pass_in_any_mode_and_draw_no_random_numbers(device):
 
 
 def test_a_fault_in_the_bias_gradient_alone_is_found(device, monkeypatch):
-    sound = attention_ops._attend_backward
+    original = attention_ops._attend_backward
 
     def transposed(*arguments):
-        d_qkv, d_bias = sound(*arguments)
+        d_qkv, d_bias = original(*arguments)
         return d_qkv, d_bias.mT
 
     monkeypatch.setattr(attention_ops, "_attend_backward", transposed)
     assert "gradient of attn.rpb.0 differs" in backend.device_refusal(device)
 
 
-def test_when_a_kernel_does_not_build_auto_warns_once_and_the_name_raises(device, monkeypatch):
+def test_when_a_kernel_does_not_build_auto_warns_once_and_backend_triton_raises(device, monkeypatch):
     def broken(*arguments, **keywords):
         raise RuntimeError("no C compiler")
 
@@ -48,7 +48,7 @@ def test_when_a_kernel_does_not_build_auto_warns_once_and_the_name_raises(device
 
 @pytest.fixture
 def auto_and_plain(device, monkeypatch):
-    """Makes a MAB for `auto` and one for `torch`, as if the device had passed its check and nothing else were known."""
+    """Return a function that builds a MAB for `auto` and one for `torch`, as if only the device check had passed."""
     monkeypatch.setattr(dispatch, "_refusals", {("triton", device): None})
     monkeypatch.setitem(dispatch.AUTO, device.type, "triton")
     return lambda **keys: [
@@ -57,11 +57,11 @@ def auto_and_plain(device, monkeypatch):
 
 
 def test_a_fault_at_one_head_size_sends_only_that_size_to_torch(device, monkeypatch, auto_and_plain):
-    sound, launched = attention_ops.launch, []
+    original, launched = attention_ops.launch, []
 
     def wrong_for_heads_of_6(kernel, grid, *arguments, **constants):
         launched.append(constants.get("DIM"))
-        sound(kernel, grid, *arguments, **constants)
+        original(kernel, grid, *arguments, **constants)
         if kernel is attention_ops.kernels.forward and constants["DIM"] == 6:
             arguments[3].neg_()
 
@@ -93,7 +93,7 @@ def test_the_first_use_may_be_inside_a_compiled_graph(device, auto_and_plain):
     assert dispatch._refusals["triton", device, torch.float32, 4, True] is None
 
 
-def test_a_first_use_during_a_capture_is_refused_and_not_held_against_the_device(monkeypatch):
+def test_a_first_use_during_a_graph_capture_raises_instead_of_rejecting_the_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="before you capture"):
         backend.device_refusal(torch.device("cuda", 0))

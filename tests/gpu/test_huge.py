@@ -1,4 +1,4 @@
-"""Offsets beyond 2³¹. The tensors are address space that is never touched, but for the corner whose programs run."""
+"""Tests offsets beyond 2³¹. Only the programs of one corner run, so the rest of each tensor takes no real memory."""
 
 import pytest
 import torch
@@ -11,22 +11,23 @@ from mat_arch.kernels.triton.star import star
 from tests import brute_force
 
 pytestmark = pytest.mark.skipif(not runtime.INTERPRETED, reason="benchmarks.gpu checks this on a GPU")
-SIDE, CHANNELS, CORNER = 6016, 60, 16  # 2.17 billion values, in whole tiles
+SIDE, CHANNELS, CORNER = 6016, 60, 16  # 2.17 billion values, a multiple of the tile size
 
 
 @pytest.fixture(autouse=True)
 def only_the_last_programs(monkeypatch):
+    """Make the interpreter run only the last two programs along each axis of a large grid."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.interpreter import interpreter_builder as builder
 
     run, place = InterpretedFunction.run, builder.set_grid_idx
 
     def run_the_last(self, *arguments, grid, **keywords):
-        whole = (*grid, 1, 1)[:3]
+        full = (*grid, 1, 1)[:3]
 
         def from_the_end(*index):
-            builder.set_grid_dim(*whole)
-            place(*(size - 1 - i for size, i in zip(whole, index, strict=True)))
+            builder.set_grid_dim(*full)
+            place(*(size - 1 - i for size, i in zip(full, index, strict=True)))
 
         monkeypatch.setattr(builder, "set_grid_idx", from_the_end)
         run(self, *arguments, grid=tuple(min(size, 2) if max(grid) > 99 else size for size in grid), **keywords)
@@ -35,10 +36,11 @@ def only_the_last_programs(monkeypatch):
 
 
 def with_corner(corner):
-    whole = torch.empty(1, SIDE, SIDE, corner.shape[3], dtype=torch.float16)
-    whole[:, -2 * CORNER :, -2 * CORNER :] = 0
-    whole[:, -CORNER:, -CORNER:] = corner
-    return whole
+    """Return a huge uninitialised tensor with `corner` at its bottom right, inside a margin of zeros."""
+    full = torch.empty(1, SIDE, SIDE, corner.shape[3], dtype=torch.float16)
+    full[:, -2 * CORNER :, -2 * CORNER :] = 0
+    full[:, -CORNER:, -CORNER:] = corner
+    return full
 
 
 def assert_same_corner(function, reference):

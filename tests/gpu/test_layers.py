@@ -1,4 +1,4 @@
-"""The fused layers, reached through the dispatch, against the arch file's plain ones."""
+"""Compares the fused layers, called through the dispatcher, with the arch file's plain layers."""
 
 import pytest
 import torch
@@ -28,6 +28,7 @@ CASES = {  # the keys, the path from the RMAG to the part under test, (B, H, W),
 
 
 def part(backend, path="", **keys):
+    """Return the submodule at `path` in the first RMAG of a small network."""
     return MAT(**SMALL | keys, backend=backend).body[0].get_submodule(path)
 
 
@@ -62,8 +63,8 @@ def test_an_overflowing_fp16_gradient_is_left_for_the_loss_scaler_to_see(device)
     assert not block.norm2.bias.grad.isfinite().all()
 
 
-MISFITS = {
-    "a larger range than the biases are for": ("attn", "sizes", [5]),
+SHAPE_MISMATCHES = {
+    "a larger window than the biases are for": ("attn", "sizes", [5]),
     "heads that do not divide": ("attn", "heads", 5),
     "a narrower norm": ("", "norm1", nn.LayerNorm(8)),
     "a narrower hidden layer": ("ffn", "fc1", nn.Conv2d(12, 20, 1)),
@@ -72,9 +73,9 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("case", MISFITS)
+@pytest.mark.parametrize("case", SHAPE_MISMATCHES)
 def test_a_layer_that_does_not_fit_is_refused_before_a_kernel_reads_past_a_tensor(case, device):
-    block, (path, name, value) = part("triton", "mabs.0", dw_sizes=[1, 3]), MISFITS[case]
+    block, (path, name, value) = part("triton", "mabs.0", dw_sizes=[1, 3]), SHAPE_MISMATCHES[case]
     setattr(block.get_submodule(path), name, value)
     with pytest.raises(ValueError, match="not fit"):
         block.to(device)(noise((1, 5, 5, 12)).to(device))

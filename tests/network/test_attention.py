@@ -15,6 +15,7 @@ BACKENDS = {"torch": arch.multi_range_attention, "numba": numba.attention}
 
 
 def differentiate(attention, qkv, biases, *settings, dtype=torch.float32):
+    """Return the output of `attention`, and the gradients of `qkv` and of each bias."""
     qkv, *biases = leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (qkv, *biases)]
     y = attention(qkv, biases, *settings)
     grads = torch.autograd.grad(y, leaves, torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(dtype))
@@ -23,16 +24,18 @@ def differentiate(attention, qkv, biases, *settings, dtype=torch.float32):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_back_ends_agree_with_a_loop_over_pixels(seed):
-    """Sides from the least that the windows allow, so most sub-grids are of unequal length and all border."""
+    """Sides are near the minimum, so most sub-grids have unequal lengths and most windows touch a border."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     sizes = [draw.choice([3, 5, 7]) for _ in range(draw.randint(1, 3))]
     dilations = [draw.randint(1, 18 // size) for size in sizes]
-    least = max(size * dilation for size, dilation in zip(sizes, dilations, strict=True))
-    per_range, dim = draw.randint(1, 2), draw.choice([10, 26])
-    heads = per_range * len(sizes)
-    qkv = torch.randn(draw.randint(1, 2), least + draw.choice([0, 1, 4]), least + draw.randint(0, 19), 3 * heads * dim)
-    biases = [torch.randn(per_range, 2 * size - 1, 2 * size - 1) for size in sizes] if seed % 4 else []
+    min_side = max(size * dilation for size, dilation in zip(sizes, dilations, strict=True))
+    per_group, dim = draw.randint(1, 2), draw.choice([10, 26])
+    heads = per_group * len(sizes)
+    qkv = torch.randn(
+        draw.randint(1, 2), min_side + draw.choice([0, 1, 4]), min_side + draw.randint(0, 19), 3 * heads * dim
+    )
+    biases = [torch.randn(per_group, 2 * size - 1, 2 * size - 1) for size in sizes] if seed % 4 else []
     arguments = (qkv, biases, sizes, dilations, heads, draw.uniform(0.1, 0.6))
     expected = differentiate(brute_force.attention, *arguments, dtype=torch.float64)
     for attention in BACKENDS.values():
@@ -42,7 +45,7 @@ def test_back_ends_agree_with_a_loop_over_pixels(seed):
 @pytest.mark.parametrize(
     ("height", "width", "size", "dilation"), [(91, 5, 3, 1), (170, 7, 3, 2), (4, 5, 1, 2), (57, 60, 3, 19)]
 )
-def test_tall_images_a_range_of_one_and_dilations_wider_than_a_vector(height, width, size, dilation, monkeypatch):
+def test_tall_images_a_window_of_one_and_dilations_wider_than_a_vector(height, width, size, dilation, monkeypatch):
     monkeypatch.setattr(arch, "CHUNK_LOGITS", 10_000)
     torch.manual_seed(0)
     arguments = (

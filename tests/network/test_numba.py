@@ -1,4 +1,4 @@
-"""The fused CPU kernels against the plain layers, and what they need from the process around them."""
+"""Compares the fused CPU kernels with the plain layers, and tests their threads, memory pool and disk cache."""
 
 import multiprocessing
 import os
@@ -25,7 +25,7 @@ def threads():
 
 @pytest.fixture
 def poisoned(monkeypatch):
-    """Every buffer starts as NaN, so a kernel that trusts padding or skips a pixel shows."""
+    """Fill every new buffer with NaN, to expose a kernel that reads padding or skips a pixel."""
     take, empty = memory.POOL.take, torch.empty
     monkeypatch.setattr(memory.POOL, "take", lambda *arguments: take(*arguments).fill_(torch.nan))
     monkeypatch.setattr(torch, "empty", lambda *shape, **keys: empty(*shape, **keys).fill_(torch.nan))
@@ -51,12 +51,12 @@ def test_outputs_and_every_gradient_are_those_of_the_plain_layers(shape, count, 
 
 
 @pytest.mark.parametrize("height", [64, 66, 76, 77, 101])
-def test_inference_in_bands_gives_the_bits_of_the_whole(height, monkeypatch, poisoned):
+def test_inference_in_bands_is_bit_identical_to_a_single_pass(height, monkeypatch, poisoned):
     monkeypatch.setattr(blocks, "BAND", 25)
     net, x = lively("numba"), image(2, 3, height, 64)
-    whole = net(x)
+    expected = net(x)
     with torch.no_grad():
-        assert torch.equal(net(x), whole)
+        assert torch.equal(net(x), expected)
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -122,7 +122,7 @@ def test_second_derivatives_are_refused_and_not_silently_zero():
         torch.autograd.grad(lively("numba")(x).sum(), x, create_graph=True)
 
 
-def test_an_operator_keeps_torchs_contract():
+def test_an_operator_passes_torchs_opcheck():
     x, *parameters = (torch.randn(shape, requires_grad=True) for shape in [(2, 5, 7, 19), (4, 5, 3, 3), (4,)])
     torch.library.opcheck(ops.conv, (x, parameters, None, [1], 1.0, 0.0, False, True))
 
@@ -181,7 +181,7 @@ print(f"{activation.forward(torch.ones(1, 1, 1, 1))[0].item():.5f}", activation.
 
 def test_compiled_code_is_kept_on_disk_and_runs_where_nothing_can_be_written(tmp_path):
     package = shutil.copytree(ROOT / "mat_arch", tmp_path / "mat_arch", ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "kernels/numba/__pycache__").touch()  # a file in a folder's place stops even root
+    (package / "kernels/numba/__pycache__").touch()  # even root cannot create a folder where a file is
     places = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     assert [run_python(GELU_OF_ONE, tmp_path, **places) for _ in range(2)] == ["0.84134 0\n", "0.84134 1\n"]
     places["XDG_CACHE_HOME"] = str(package / "__init__.py")

@@ -1,17 +1,18 @@
-"""GELU, with the mean of each channel that LAB's channel attention needs."""
+"""GELU kernels, which also compute the channel means that LAB's channel attention needs."""
 
 from torch import Tensor
 
 from mat_arch.kernels.numba.functions import gelu, gelu_and_slope
-from mat_arch.kernels.numba.launch import Kernel, View, share
+from mat_arch.kernels.numba.launch import Kernel, View, task_range
 from mat_arch.kernels.numba.memory import new_planes, thread_sums
 from mat_arch.kernels.numba.simd import LANES, at, full, get, lane_numbers, load, put, store
 
 
 @Kernel
 def activate(part: int, parts: int, x: View, y: View, sums: View) -> None:
+    """Write GELU(x) to `y`, and add each channel's sum to `sums`."""
     batch, channels, height, width = x.shape
-    for row in share(batch * height, part, parts):
+    for row in task_range(batch * height, part, parts):
         b, top = divmod(row, height)
         totals = at(sums, (part, b))
         for c in range(channels):
@@ -26,8 +27,9 @@ def activate(part: int, parts: int, x: View, y: View, sums: View) -> None:
 
 @Kernel
 def activate_backward(part: int, parts: int, dy: View, dsums: View, x: View, dx: View) -> None:
+    """Write the gradient of `x` to `dx`, given those of GELU's output and of its channel sums."""
     batch, channels, height, width = x.shape
-    for row in share(batch * height, part, parts):
+    for row in task_range(batch * height, part, parts):
         b, top = divmod(row, height)
         for c in range(channels):
             for left in range(0, width, LANES):
@@ -38,13 +40,14 @@ def activate_backward(part: int, parts: int, dy: View, dsums: View, x: View, dx:
 
 
 def forward(x: Tensor) -> tuple[Tensor, Tensor]:
-    """GELU of `x`, and its means (B, C)."""
+    """Return GELU(x) and its mean over the pixels, of shape (B, C)."""
     y, sums = new_planes(x, x.shape[1]), thread_sums(*x.shape[:2], LANES)
     activate(x, y, sums)
     return y, sums.sum((0, 3)) / (x.shape[2] * x.shape[3])
 
 
 def backward(dy: Tensor, dmeans: Tensor, x: Tensor) -> Tensor:
+    """Return the gradient of `x`, given those of the two outputs of `forward`."""
     dx = new_planes(x, x.shape[1])
     activate_backward(dy, dmeans / (x.shape[2] * x.shape[3]), x, dx)
     return dx

@@ -1,6 +1,6 @@
 """MAT's layers as sequences of kernels, each with its backward pass.
 
-A forward pass returns its result, followed by the feature maps that its backward pass needs if `keep` asks for them.
+A forward pass returns its output and, if `keep` is set, the feature maps that its backward pass needs.
 A backward pass returns the gradient of `x`, followed by those of the parameters.
 """
 
@@ -14,7 +14,7 @@ from mat_arch.kernels.numba import activation, dense, depthwise, regional
 from mat_arch.kernels.numba.dense import Dense
 from mat_arch.kernels.numba.memory import new_planes
 
-BAND = 250  # rows; with MSConv's margins, a whole number of tiles
+BAND = 250  # rows that `star_block` processes at once; with MSConv's margins, a multiple of the tile height
 
 
 class Settings(NamedTuple):
@@ -30,18 +30,19 @@ def _linear(parameters: list[Tensor], s: Settings) -> Dense:
     return Dense(weight.reshape(1, len(weight), -1, 1, 1), bias, s.bf16)
 
 
-def _after_norm(parameters: list[Tensor], s: Settings) -> Dense:
-    """LayerNorm and a linear layer, with the norm's affine part folded into the layer."""
+def _norm_linear(parameters: list[Tensor], s: Settings) -> Dense:
+    """Return LayerNorm and a linear layer as one `Dense`, with the norm's weight and bias folded into the layer."""
     gain, shift, weight, bias = parameters
     weight = weight.flatten(1)
     return _linear([weight * gain, bias + (weight * shift).sum(1)], s)._replace(eps=s.eps)
 
 
-def _after_norm_backward(
+def _norm_linear_backward(
     dy: Tensor, x: Tensor, dresidual: Tensor, parameters: list[Tensor], s: Settings
 ) -> list[Tensor]:
+    """Return the gradient of `x` plus `dresidual`, then those of the norm's and the layer's weight and bias."""
     gain, shift, weight, _ = parameters
-    dx, dfolded, dbias = dense.backward(dy, x, _after_norm(parameters, s), dresidual)
+    dx, dfolded, dbias = dense.backward(dy, x, _norm_linear(parameters, s), dresidual)
     weight, dfolded, column = weight.flatten(1), dfolded.view(len(weight), -1), dbias[:, None]
     return [dx, (weight * dfolded).sum(0), (weight * column).sum(0), dfolded * gain + column * shift, dbias]
 
@@ -57,34 +58,38 @@ def conv_backward(dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Te
 
 
 def attention(qkv: Tensor, tables: list[Tensor], s: Settings) -> list[Tensor]:
-    y, ranges = new_planes(qkv, qkv.shape[1] // 3), len(tables)
-    for inputs, table, dilation, out in zip(qkv.chunk(ranges, 1), tables, s.dilations, y.chunk(ranges, 1), strict=True):
+    """Compute attention for each group of heads, with that group's position bias and dilation."""
+    y, groups = new_planes(qkv, qkv.shape[1] // 3), len(tables)
+    for inputs, table, dilation, out in zip(qkv.chunk(groups, 1), tables, s.dilations, y.chunk(groups, 1), strict=True):
         regional.forward(inputs, table, dilation, s.scale, out)
     return [y]
 
 
 def attention_backward(dy: Tensor, qkv: Tensor, tables: list[Tensor], kept: list[Tensor], s: Settings) -> list[Tensor]:
     dqkv = new_planes(qkv, qkv.shape[1])
-    ranges = zip(*(tensor.chunk(len(tables), 1) for tensor in (dy, qkv, dqkv)), tables, s.dilations, strict=True)
+    groups = zip(*(tensor.chunk(len(tables), 1) for tensor in (dy, qkv, dqkv)), tables, s.dilations, strict=True)
     return [
         dqkv,
         *(
             regional.backward(dout, inputs, table, dilation, s.scale, out)
-            for dout, inputs, out, table, dilation in ranges
+            for dout, inputs, out, table, dilation in groups
         ),
     ]
 
 
 def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
-    """The parameters are the weight and bias of the norm, `qkv` and `proj`, and the position biases."""
-    project, proj, tables = _after_norm(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
+    """Compute x + attn(norm(x)).
+
+    `parameters` holds the weight and bias of the norm, `qkv` and `proj`, and then the position biases.
+    """
+    project, proj, tables = _norm_linear(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
     if s.keep:
         qkv = dense.forward(x, project)
         (attended,) = attention(qkv, tables, s)
         return [dense.forward(attended, proj, x), qkv, attended]
-    # One range at a time takes a third of the memory, and stays in the cache for longer.
-    y, ranges = new_planes(x, x.shape[1]), len(tables)
-    weights, biases, outs = project.weight.chunk(ranges, 1), project.bias.chunk(ranges), y.chunk(ranges, 1)
+    # Computing one group of heads at a time takes a third of the memory, and keeps data in the cache for longer.
+    y, groups = new_planes(x, x.shape[1]), len(tables)
+    weights, biases, outs = project.weight.chunk(groups, 1), project.bias.chunk(groups), y.chunk(groups, 1)
     for weight, bias, table, dilation, out in zip(weights, biases, tables, s.dilations, outs, strict=True):
         regional.forward(dense.forward(x, project._replace(weight=weight, bias=bias)), table, dilation, s.scale, out)
     return [dense.forward(y, proj, x, y)]
@@ -96,22 +101,26 @@ def attention_block_backward(
     qkv, attended = kept
     dattended, *dproj = dense.backward(dy, attended, _linear(parameters[4:6], s))
     dqkv, *dtables = attention_backward(dattended, qkv, parameters[6:], [], s)
-    return [*_after_norm_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
+    return [*_norm_linear_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
 
 
 def _star(parameters: list[Tensor], s: Settings) -> Dense:
+    """Return MSConv, the star operation and `fc2` as one `Dense`."""
     groups = (len(parameters) - 2) // 2
     filters = depthwise.join(parameters[2 : 2 + groups], parameters[2 + groups :], skip=True)
     return _linear(parameters[:2], s)._replace(filters=filters)
 
 
 def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
-    """The parameters are the weight and bias of the norm, `fc1` and `fc2`, then MSConv's weights and its biases."""
-    fc1, star = _after_norm(parameters[:4], s), _star(parameters[4:], s)
+    """Compute x + ffn(norm(x)).
+
+    `parameters` holds the weight and bias of the norm, `fc1` and `fc2`, then MSConv's weights, then its biases.
+    """
+    fc1, star = _norm_linear(parameters[:4], s), _star(parameters[4:], s)
     if s.keep:
         hidden = dense.forward(x, fc1)
         return [dense.forward(hidden, star, x), hidden]
-    # A large image goes through in bands, so that the wide hidden layer never exists whole.
+    # Process a large image in bands of rows, so that the wide hidden layer is never all in memory.
     y, reach = new_planes(x, x.shape[1]), max(star.filters.groups.sizes) // 2
     hidden = new_planes(x[:, :, : BAND + 2 * reach], len(fc1.bias))
     for top in range(0, x.shape[2], BAND) if hidden.shape[2] < x.shape[2] else [0]:
@@ -129,11 +138,11 @@ def star_block_backward(
     (hidden,), star = kept, _star(parameters[4:], s)
     dfiltered, *dfc2 = dense.backward(dy, hidden, star)
     dhidden, dfilters = depthwise.backward(dfiltered, hidden, star.filters)
-    return [*_after_norm_backward(dhidden, x, dy, parameters[:4], s), *dfc2, *dfilters]
+    return [*_norm_linear_backward(dhidden, x, dy, parameters[:4], s), *dfc2, *dfilters]
 
 
 def _gated(means: Tensor, parameters: list[Tensor], s: Settings) -> tuple[Dense, Tensor, Tensor]:
-    """LAB's last layer with each image's channel attention folded in, the gates, and what goes into their SiLU."""
+    """Return LAB's last layer with each image's channel attention folded in, the gates, and the input of their SiLU."""
     squeeze, squeeze_bias, excite, excite_bias, weight, bias = parameters
     with torch.autocast("cpu", enabled=False):
         squeezed = F.linear(means, squeeze.flatten(1), squeeze_bias)
@@ -142,7 +151,7 @@ def _gated(means: Tensor, parameters: list[Tensor], s: Settings) -> tuple[Dense,
 
 
 def local_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
-    """The parameters are those of LAB, in order."""
+    """Compute LAB. `parameters` holds the weight and bias of each of its layers, in order."""
     kept: list[Tensor] = []
 
     def keep(y: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Dense convolutions and linear layers, with the LayerNorm or MSConv and star before them and the residual after.
+"""Dense convolutions and linear layers, fused with the operations before them and the residual after them.
 
-For each tile and each tap of the kernel, the input goes into a panel, and `products.py` multiplies it by the weights.
+LayerNorm, or MSConv and the star operation, can come first. For each tile and each tap (kernel position), the input is
+copied into a panel (see `tiles.py`), which `products.py` multiplies by the weights.
 """
 
 from functools import cache
@@ -13,9 +14,16 @@ from torch.nn import functional as F
 from mat_arch.kernels.numba import depthwise
 from mat_arch.kernels.numba.depthwise import Filters, Groups
 from mat_arch.kernels.numba.functions import gelu, gelu_and_slope, normalize, normalize_backward
-from mat_arch.kernels.numba.launch import Kernel, View, share
+from mat_arch.kernels.numba.launch import Kernel, View, task_range
 from mat_arch.kernels.numba.memory import new_planes, scratch_space, thread_sums
-from mat_arch.kernels.numba.products import OUTPUTS, multiply, multiply_pairs, pair_channels, pair_pixels, turn
+from mat_arch.kernels.numba.products import (
+    OUTPUTS,
+    multiply,
+    multiply_pairs,
+    pair_channels,
+    pair_pixels,
+    transpose_panel,
+)
 from mat_arch.kernels.numba.simd import at, full, get, put, scalars
 from mat_arch.kernels.numba.tiles import (
     PIXELS,
@@ -36,10 +44,11 @@ NO_FILTERS = Filters(Groups(), NOTHING.flatten())
 
 
 class Dense(NamedTuple):
-    """A layer. `weight` is (1 or B, outputs, inputs, size, size): the same for all images, or one for each.
+    """A convolution or linear layer, and the operations fused before it.
 
-    With `eps`, the input first goes through LayerNorm without its affine part. With `filters`, it goes through them,
-    and then becomes GELU(first half) · second half.
+    `weight` is (1 or B, outputs, inputs, size, size): shared by all images, or one for each. If `eps` is set, the input
+    first goes through LayerNorm without weight and bias. If `filters` is set, the input goes through these depth-wise
+    filters, and then becomes GELU(first half) · second half.
     """
 
     weight: Tensor
@@ -51,6 +60,7 @@ class Dense(NamedTuple):
 
 @cache
 def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
+    """Return the forward and backward kernels for this precision and these depth-wise groups."""
     product, star, gather_filtered = (
         multiply_pairs if bf16 else multiply,
         bool(groups.sizes),
@@ -73,7 +83,7 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
         size, outputs = weights.shape[1], y.shape[1]
         depth = x.shape[1] // 2 if star else x.shape[1]
         ahead = 0 if star else ceil_div(depth, ceil_div(outputs, OUTPUTS))  # channels to prefetch with each product
-        for tile in share(count_tiles(y), part, parts):
+        for tile in task_range(count_tiles(y), part, parts):
             b, top, left = locate(y, tile)
             next_b, next_top, next_left = locate(y, tile + 1)
             mask = inside(y, top, left)
@@ -126,12 +136,12 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
         eps: float,
         scratch: View,
     ) -> None:
-        """With a star, `dx` is the gradient of the filters' result."""
+        """Write `dx` and add to `dw`. With the star operation, `dx` is the gradient of the filters' output."""
         inputs, slopes, grads = at(scratch, (part, 0)), at(scratch, (part, 1)), at(scratch, (part, 2))
-        turned, sums, paired = at(scratch, (part, 3)), at(scratch, (part, 4)), at(scratch, (part, 5))
+        transposed, sums, paired = at(scratch, (part, 3)), at(scratch, (part, 4)), at(scratch, (part, 5))
         size, depth, outputs = weights.shape[1], weights.shape[3], dy.shape[1]
         scale = full(1, ROWS, 1.0)
-        for tile in share(count_tiles(x), part, parts):
+        for tile in task_range(count_tiles(x), part, parts):
             b, top, left = locate(x, tile)
             next_b, next_top, next_left = locate(x, tile + 1)
             if star:
@@ -148,7 +158,7 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
             put(inputs, depth, full(1, ROWS, 1.0))  # the bias is the weight of a channel of ones
             if bf16:
                 pair_pixels(inputs, depth + 1, paired)
-            turn(paired if bf16 else inputs, depth + 1, ROWS // 2 if bf16 else ROWS, turned)
+            transpose_panel(paired if bf16 else inputs, depth + 1, ROWS // 2 if bf16 else ROWS, transposed)
 
             for tap in range(size * size):
                 ty, tx = tap // size, tap % size
@@ -163,7 +173,11 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
                     for g in range(dw.shape[3]):
                         rows, total = (paired if bf16 else grads) + n * PIXELS, at(dw, (part, b, tap, g))
                         start = get(total, group, OUTPUTS, ROWS)
-                        put(total, group, product(rows, PIXELS, present, turned + g * PIXELS * PIXELS, PIXELS, start))
+                        put(
+                            total,
+                            group,
+                            product(rows, PIXELS, present, transposed + g * PIXELS * PIXELS, PIXELS, start),
+                        )
                 if bf16:
                     pair_channels(grads, outputs)
                 for group in range(ceil_div(depth, OUTPUTS)):
@@ -198,21 +212,21 @@ def kernels(bf16: bool, groups: Groups) -> tuple[Kernel, Kernel]:
     return Kernel(convolve, bf16, groups), Kernel(convolve_backward, bf16, groups)
 
 
-def _packed(weights: Tensor, batch: int, bf16: bool) -> Tensor:
-    """(1 or B, size, size, rows, depth) as the kernels read it."""
+def _pack_weights(weights: Tensor, batch: int, bf16: bool) -> Tensor:
+    """Return weights of shape (1 or B, size, size, rows, depth) in the kernels' layout, with bf16 packed in pairs."""
     if bf16:
         pairs = F.pad(weights.bfloat16(), (0, weights.shape[4] % 2))
         weights = pairs.flatten().view(torch.float32).view(*pairs.shape[:4], pairs.shape[4] // 2)
     return weights.contiguous().expand(batch, -1, -1, -1, -1)
 
 
-def _panels(count: int, channels: int) -> Tensor:
-    """Room for whole groups of channels, and for the channel of ones."""
+def _scratch_panels(count: int, channels: int) -> Tensor:
+    """Allocate `count` panels per thread, with room for complete groups of channels and for the channel of ones."""
     return scratch_space(count, ceil_div(channels + OUTPUTS, PIXELS) * PIXELS, PIXELS)
 
 
 def forward(x: Tensor, layer: Dense, residual: Tensor = NOTHING, y: Tensor | None = None) -> Tensor:
-    """`layer` of `x`, plus `residual`, into `y`."""
+    """Return layer(x) + residual, written to `y` if it is given."""
     (groups, filters), (_, outputs, inputs, _, _) = layer.filters, layer.weight.shape
     y = new_planes(x, outputs) if y is None else y
     expected = {2 * inputs, sum(groups.widths)} if groups.sizes else {inputs}
@@ -224,19 +238,19 @@ def forward(x: Tensor, layer: Dense, residual: Tensor = NOTHING, y: Tensor | Non
         raise ValueError(
             f"a layer of {inputs} to {outputs} channels does not fit its input {tuple(x.shape)} or residual"
         )
-    weights = _packed(layer.weight.permute(0, 3, 4, 1, 2), len(x), layer.bf16)
-    scratch = _panels(2, max(x.shape[1], outputs))
+    weights = _pack_weights(layer.weight.permute(0, 3, 4, 1, 2), len(x), layer.bf16)
+    scratch = _scratch_panels(2, max(x.shape[1], outputs))
     kernels(layer.bf16, groups)[0](x, weights, layer.bias, residual, y, filters, layer.eps, scratch)
     return y
 
 
 def backward(dy: Tensor, x: Tensor, layer: Dense, residual: Tensor = NOTHING) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `x` (or of the filters' result) plus `residual`, of the weight and of the bias."""
+    """Return the gradient of `x` (or of the filters' output) plus `residual`, and those of the weight and the bias."""
     (groups, filters), (sets, outputs, inputs, size, _) = layer.filters, layer.weight.shape
     dx = new_planes(x, x.shape[1])
     sums = thread_sums(sets, size * size, ceil_div(inputs + 1, PIXELS), ceil_div(outputs, OUTPUTS) * OUTPUTS, PIXELS)
-    weights = _packed(layer.weight.permute(0, 3, 4, 2, 1), len(x), layer.bf16)
-    by_image, scratch = sums.expand(-1, len(x), -1, -1, -1, -1), _panels(6, max(x.shape[1], outputs))
+    weights = _pack_weights(layer.weight.permute(0, 3, 4, 2, 1), len(x), layer.bf16)
+    by_image, scratch = sums.expand(-1, len(x), -1, -1, -1, -1), _scratch_panels(6, max(x.shape[1], outputs))
     kernels(layer.bf16, groups)[1](dy, x, weights, residual, dx, by_image, filters, layer.eps, scratch)
     dw = sums.sum(0).permute(0, 3, 2, 4, 1).flatten(2, 3)[:, :outputs]
     return dx, dw[:, :, :inputs].reshape(layer.weight.shape), dw[:, :, inputs, size * size // 2].sum(0)

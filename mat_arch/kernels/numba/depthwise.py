@@ -1,4 +1,4 @@
-"""Depth-wise convolutions, with a size for each group of channels.
+"""Depth-wise convolutions, with a different kernel size for each group of channels.
 
 For each column of a channel's kernel, the tile's rows and those above and below it are loaded once, and every tap of
 the column uses them. Filters are one flat tensor: for each channel, its size × size weights and then its bias.
@@ -12,7 +12,7 @@ import torch
 from numba import float32
 from torch import Tensor
 
-from mat_arch.kernels.numba.launch import Kernel, View, share, step
+from mat_arch.kernels.numba.launch import Kernel, View, step, task_range
 from mat_arch.kernels.numba.memory import new_planes, scratch_space, thread_sums
 from mat_arch.kernels.numba.simd import (
     LANES,
@@ -34,7 +34,7 @@ from mat_arch.kernels.numba.tiles import ROWS, channel, count_tiles, fetch, insi
 
 
 class Groups(NamedTuple):
-    """The size and the number of channels of each group. With `skip`, the input is added to the result."""
+    """The kernel size and number of channels of each group. With `skip`, the input is added to the output."""
 
     sizes: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
@@ -50,14 +50,14 @@ class Filters(NamedTuple):
 
 
 def join(weights: Sequence[Tensor], biases: Sequence[Tensor], skip: bool) -> Filters:
-    """The filters of `nn.Conv2d` layers, one for each group."""
+    """Pack the weights and biases of `nn.Conv2d` layers, one layer for each group, into `Filters`."""
     groups = Groups(tuple(weight.shape[2] for weight in weights), tuple(map(len, weights)), skip)
     rows = (torch.cat([weight.flatten(1), bias[:, None]], 1) for weight, bias in zip(weights, biases, strict=True))
     return Filters(groups, torch.cat([group.flatten() for group in rows]))
 
 
 def split(groups: Groups, values: Tensor) -> list[Tensor]:
-    """The inverse of `join`: the weights, then the biases."""
+    """Undo `join`: return the weights, then the biases."""
     weights, biases = [], []
     for size, width in zip(groups.sizes, groups.widths, strict=True):
         rows, values = values[: width * (size**2 + 1)].view(width, -1), values[width * (size**2 + 1) :]
@@ -67,7 +67,7 @@ def split(groups: Groups, values: Tensor) -> list[Tensor]:
 
 
 def _for_each_group(groups: Groups, make: Callable[[int, int, int, int, bool], Any]) -> Any:
-    """One step that runs, for each group, the step from `make(size, first channel, width, first filter, skip)`."""
+    """Return a step that runs `make(size, first channel, width, filter offset, skip)`'s step for each group."""
 
     def then(first: Any, second: Any) -> Any:
         @step
@@ -90,7 +90,7 @@ def _column_reader(size: int) -> Any:
 
     @step
     def read_column(x: View, b: int, c: int, top: int, left: int) -> Any:
-        """The tile at (top, left), with `reach` more rows above and below."""
+        """Load the tile at (top, left), with `reach` more rows above and below."""
         start, lanes = at(x, (b, c, top - reach, left)), lane_numbers() + float32(left)
         mask = (lanes >= 0.0) & (lanes < float32(x.shape[3]))
         if reach <= top <= x.shape[2] - ROWS - reach:
@@ -102,6 +102,7 @@ def _column_reader(size: int) -> Any:
 
 
 def _filter_group(size: int, first: int, width: int, offset: int, skip: bool) -> Any:
+    """Return a step that convolves one group's channels on a tile, and writes them to a panel."""
     read_column, reach, taps = _column_reader(size), size // 2, size**2
 
     @step
@@ -129,7 +130,7 @@ def _filter_group_backward(size: int, first: int, width: int, offset: int, skip:
 
     @step
     def filter_group_backward(dy: View, x: View, tile: int, filters: View, dx: View, sums: Any) -> None:
-        """A column of `dy` meets the flipped weights for `dx`, and the tile of `x` for their gradients."""
+        """Correlate each column of `dy` with the flipped weights to get `dx`, and with `x` to get their gradients."""
         b, top, left = locate(x, tile)
         far_b, far_top, far_left = locate(x, tile + 2)
         mask, every = inside(x, top, left), full(1, 1, 0.0) < 1.0
@@ -154,17 +155,18 @@ def _filter_group_backward(size: int, first: int, width: int, offset: int, skip:
 
 @cache
 def gatherer(groups: Groups) -> Any:
-    """The step (x, tile, filters, panel) that puts a tile of the convolution into a panel."""
+    """Return a step with arguments (x, tile, filters, panel) that writes one tile of the convolution to the panel."""
     return _for_each_group(groups, _filter_group)
 
 
 @cache
 def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
+    """Return the forward and backward kernels for these groups."""
     gather_filtered, tile_backward = gatherer(groups), _for_each_group(groups, _filter_group_backward)
 
     def depthwise(part: int, parts: int, x: View, filters: View, y: View, scratch: View) -> None:
         panel = at(scratch, (part,))
-        for tile in share(count_tiles(y), part, parts):
+        for tile in task_range(count_tiles(y), part, parts):
             b, top, left = locate(y, tile)
             gather_filtered(x, tile, filters, panel)
             mask = inside(y, top, left)
@@ -173,7 +175,7 @@ def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
                 fetch(y, b, c, top, left + LANES)
 
     def depthwise_backward(part: int, parts: int, dy: View, x: View, filters: View, dx: View, sums: View) -> None:
-        for tile in share(count_tiles(x), part, parts):
+        for tile in task_range(count_tiles(x), part, parts):
             tile_backward(dy, x, tile, filters, dx, at(sums, (part,)))
 
     return Kernel(depthwise, groups), Kernel(depthwise_backward, groups)
@@ -188,7 +190,7 @@ def forward(x: Tensor, filters: Filters) -> Tensor:
 
 
 def backward(dy: Tensor, x: Tensor, filters: Filters) -> tuple[Tensor, list[Tensor]]:
-    """The gradient of `x`, and those of the layers' weights and biases."""
+    """Return the gradient of `x`, and a list of the gradients of the layers' weights and biases."""
     dx, sums = new_planes(x, x.shape[1]), thread_sums(len(filters.values), LANES)
     kernels(filters.groups)[1](dy, x, filters.values, dx, sums)
     return dx, split(filters.groups, sums.sum((0, 2)))

@@ -1,4 +1,4 @@
-"""The exponential and GELU of blocks, to fp32's precision, and LayerNorm of panels."""
+"""The exponential and GELU on SIMD blocks, accurate to fp32's precision, and LayerNorm on panels."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ LOG2_E = 1.4426950408889634
 
 @step
 def exp2(x: Any) -> Any:
-    """2^x for x ≤ 0, down to −∞. The polynomial is a minimax fit on [0, 1], good to 1e-7."""
+    """Return 2^x for x ≤ 0, including −∞. The polynomial is a minimax fit on [0, 1], accurate to 1e-7."""
     f = fraction(x)
     power = 1.0 + f * (0.693151312 + f * (0.240164446 + f * (0.0557999277 + f * (0.00901700996 + f * 0.00186713968))))
     return times_power_of_two(power, x)
@@ -19,7 +19,10 @@ def exp2(x: Any) -> Any:
 
 @step
 def normal_cdf(x: Any) -> Any:
-    """Φ(x). The polynomial is a minimax fit to log₂ Φ(−|x|) that leaves 2e-8 in Φ, and falls for ever."""
+    """Return Φ(x), the standard normal CDF.
+
+    The polynomial is a minimax fit to log₂ Φ(−|x|), with an error of 2e-8 in Φ. It keeps decreasing as |x| grows.
+    """
     a = absolute(x)
     high = -0.000191704343 + a * (-0.000161293512 + a * (3.37377506e-05 + a * -2.33494372e-06))
     tail = exp2(-1.0 + a * (-1.15110604 + a * (-0.459198281 + a * (-0.0525336139 + a * (0.00712686621 + a * high)))))
@@ -33,13 +36,14 @@ def gelu(x: Any) -> Any:
 
 @step
 def gelu_and_slope(x: Any) -> tuple[Any, Any]:
+    """Return GELU(x) and its derivative."""
     cdf = normal_cdf(x)
     return x * cdf, cdf + x * 0.3989422804014327 * exp2(x * x * (-0.5 * LOG2_E))  # 1 / √2π
 
 
 @step
 def normalize(panel: Any, channels: int, eps: float) -> Any:
-    """LayerNorm without its affine part, in place. Returns 1 / the standard deviation."""
+    """Apply LayerNorm without weight and bias in place, and return 1 / the standard deviation."""
     mean = variance = full(1, ROWS, 0.0)
     for c in range(channels):
         mean = mean + channel(panel, c)
@@ -55,7 +59,7 @@ def normalize(panel: Any, channels: int, eps: float) -> Any:
 
 @step
 def normalize_backward(normalized: Any, scale: Any, channels: int, grads: Any) -> None:
-    """Turn the gradients of `normalize`'s result into those of its input, in place."""
+    """Convert `grads` in place from the gradients of `normalize`'s output to those of its input."""
     mean = along = full(1, ROWS, 0.0)
     for c in range(channels):
         mean = mean + channel(grads, c)

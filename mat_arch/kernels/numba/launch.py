@@ -1,4 +1,4 @@
-"""Compiles kernels, keeps them on disk, and runs them on as many threads as torch uses."""
+"""Compiles kernels, caches them on disk, and runs them on as many threads as torch uses."""
 
 import ctypes
 import os
@@ -25,16 +25,17 @@ OPTIONS = {"_nrt": False, "error_model": "numpy"}
 SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 BUILD = f"{zlib.crc32(SOURCES + str(FEATURES).encode()):08x}"
 
-# Torch's own OpenMP threads spin for milliseconds after each of its operations, so threads of ours would fight them
-# for the cores. We use them, except on Windows, which lacks this call, and in a forked process, which has lost them.
+# Torch's OpenMP threads spin for milliseconds after each operation, so a separate pool would compete with them for the
+# cores. Kernels run on them, except on Windows, which lacks this call, and in a forked process, which has lost them.
 OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 OPENMP_OWNER = os.getpid()
 
+# Decorates a "step": a helper function that is compiled and inlined into the kernels that call it.
 step: Callable[[Callable[..., Any]], Any] = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class View(NamedTuple):
-    """An fp32 tensor as a kernel sees it. Steps count floats."""
+    """An fp32 tensor inside a kernel. `steps` holds its strides, in floats."""
 
     data: Any
     shape: tuple[int, ...]
@@ -42,15 +43,16 @@ class View(NamedTuple):
 
 
 @step
-def share(total: int, part: int, parts: int) -> range:
-    """The tasks of one part. They depend on nothing else, so sums over them repeat bit for bit."""
+def task_range(total: int, part: int, parts: int) -> range:
+    """Return the tasks of thread `part` out of `parts`. The split is fixed, so sums are reproducible bit for bit."""
     return range(total * part // parts, total * (part + 1) // parts)
 
 
 class Kernel:
-    """Calls `function(part, parts, *arguments)` once for each thread. `variant` names the constants in its closure.
+    """A compiled function, called as `function(part, parts, *arguments)` once for each of `parts` threads.
 
-    Arguments are fp32 tensors, ints and floats, of the same kinds and dimensions in every call.
+    `variant` lists the constants in its closure, and becomes part of the cache file's name. Arguments are fp32 tensors,
+    ints and floats, with the same types and numbers of dimensions in every call.
     """
 
     def __init__(self, function: Callable[..., None], *variant: object) -> None:
@@ -76,19 +78,19 @@ class Kernel:
                 list(pool.map(self.compiled.ctypes, [message] * parts))
 
     def compile(self, arguments: tuple[Tensor | int | float, ...]) -> CFunc:
-        """A C function of one message: the count of parts claimed so far, the number of parts, and the arguments."""
+        """Compile a C function whose one argument is a message: (parts claimed so far, parts, *arguments)."""
         function, layout = step(self.function), types.Tuple([types.int64, types.int64, *map(_numba_type, arguments)])
 
         @operation
         def claim(_: Any, message: Any) -> Any:
-            """The message as a tuple, starting with the number of a part that no other thread gets."""
+            """Atomically claim the next part, and return the message as a tuple that starts with its number."""
 
             def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
                 # Every step is inlined here. Blocks are unrolled already, and more unrolling only spills registers.
                 builder.function.attributes.add("optsize")
                 part = builder.atomic_rmw("add", values[0], context.get_constant(types.int64, 1), "monotonic")
-                whole = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
-                return builder.insert_value(whole, part, 0)
+                fields = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
+                return builder.insert_value(fields, part, 0)
 
             return layout(message), emit
 
@@ -116,10 +118,10 @@ def _numba_type(value: Tensor | int | float) -> types.Type:
 
 
 class _Cache(FunctionCache):
-    """Numba's cache, loading without its library of compilable functions, which takes 0.3 s to import."""
+    """Numba's cache, changed to load without Numba's library of compilable functions, which takes 0.3 s to import."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
-        return codegen.magic_tuple()  # the file's name says the rest
+        return codegen.magic_tuple()  # the file name identifies the kernel, its variant and its sources
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with suppress(OSError):

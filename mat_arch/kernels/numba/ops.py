@@ -1,4 +1,4 @@
-"""The passes of `blocks.py` as torch operators, so that autograd, DDP and `torch.compile` work with them."""
+"""Registers the layers of `blocks.py` as torch operators, so that they work with autograd, DDP and `torch.compile`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +20,7 @@ def _planes(like: Tensor, channels: int) -> Tensor:
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register `run` as a CPU operator, with `fake` to give its output shapes, and return the operator."""
     name = LIBRARY.define(schema)
     LIBRARY.impl(name, run, "CPU")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
@@ -29,7 +30,10 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
 def _operator(
     forward: Callable[..., list[Tensor]], backward: Callable[..., list[Tensor]], channels: Callable[..., list[int]]
 ) -> Any:
-    """`channels(x, parameters)` counts those of the result and of each kept feature map. All tensors are fp32."""
+    """Register a forward and a backward pass as one differentiable operator on fp32 tensors, and return it.
+
+    `channels(x, parameters)` returns the number of channels of the output and of each saved feature map.
+    """
 
     def run(x: Tensor, parameters: list[Tensor], residual: Tensor | None, *settings: Any) -> list[Tensor]:
         extra = [] if residual is None else [as_planes(residual)]
@@ -61,7 +65,7 @@ def _operator(
         fake_backward,
     )
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    def save_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         x, parameters, residual, *ctx.settings = inputs
         ctx.count, ctx.has_residual = len(parameters), residual is not None
         ctx.save_for_backward(x, *parameters, *output[1:])
@@ -74,7 +78,7 @@ def _operator(
         dx, *dparameters = gradient(grads[0], x, saved[: ctx.count], saved[ctx.count :], *ctx.settings)
         return dx, dparameters, grads[0] if ctx.has_residual else None, *[None] * len(ctx.settings)
 
-    torch.library.register_autograd(operator, differentiate, setup_context=remember, lib=LIBRARY)
+    torch.library.register_autograd(operator, differentiate, setup_context=save_context, lib=LIBRARY)
     return operator
 
 

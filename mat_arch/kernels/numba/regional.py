@@ -1,6 +1,6 @@
-"""Regional attention for one range, forward and backward, over the tiles of `windows.py`.
+"""Regional attention for one window size and dilation, forward and backward, over the tiles of `windows.py`.
 
-No attention matrix outlives a tile: the backward pass computes it again. Logits are in base 2.
+Attention weights exist for one tile at a time, and the backward pass recomputes them. Logits are in base 2.
 """
 
 from functools import cache
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mat_arch.kernels.numba.functions import LOG2_E, exp2
-from mat_arch.kernels.numba.launch import Kernel, View, share, step
+from mat_arch.kernels.numba.launch import Kernel, View, step, task_range
 from mat_arch.kernels.numba.memory import scratch_space, thread_sums
 from mat_arch.kernels.numba.simd import (
     LANES,
@@ -40,13 +40,16 @@ from mat_arch.kernels.numba.windows import (
     tile_at,
 )
 
-BAND = 40  # rows of a sub-grid in a task: its keys are still in the L2 cache for the next strip of columns
+BAND = 40  # sub-grid rows per task: few enough that their keys are still in the L2 cache for the next strip of columns
 MAX_CHUNK = 13  # channels of a head held in registers at once, for each of QUERIES
 
 
 @step
 def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
-    """Turn logits into weights, and return each query's sum. Four keys at a time hide the polynomial's latency."""
+    """Replace logits with unnormalised softmax weights in place, and return each query's sum of weights.
+
+    It processes four keys at a time, to hide the latency of `exp2`'s polynomial.
+    """
     count, totals = t.shifts * t.key_rows, full(4, QUERIES, 0.0)
     put(logits + count * QUERIES * LANES, 0, full(3, QUERIES, -inf))
     for i in range(ceil_div(count, 4)):
@@ -58,11 +61,11 @@ def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
 
 @step
 def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any) -> Any:
-    """Turn `logits` into weights, and `grads` from the probabilities' gradients into the logits'.
+    """Replace `logits` with unnormalised weights, and the probabilities' gradients in `grads` with the logits'.
 
-    Returns the factor that makes probabilities of the weights.
+    Also add the logits' gradients to `dtable`, the bias gradient. Return the factor that normalises the weights.
     """
-    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries that do not exist weigh nothing
+    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries outside the image get zero weight
     norm, mean, every = where(t.mask, 1.0 / total, 0.0), full(QUERIES, 1, 0.0), full(1, 1, 0.0) < 1.0
     for shift in range(t.shifts):
         partial = full(QUERIES, 1, 0.0)
@@ -81,7 +84,7 @@ def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any
 
 @cache
 def kernels(dim: int) -> tuple[Kernel, Kernel]:
-    """The kernels for heads of `dim` channels."""
+    """Return the forward and backward kernels for heads of `dim` channels."""
     chunk = max(n for n in range(1, MAX_CHUNK + 1) if dim % n == 0)
 
     @step
@@ -94,7 +97,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
 
     @step
     def dots(q: View, scale: float, k: View, t: Tile, table: Any, biased: bool, products: Any) -> Any:
-        """products[key] = scale q · k[key], with the bias and the window's mask if `biased`. Returns the largest."""
+        """Set products[key] = scale q · k[key], plus the bias and window mask if `biased`, and return the maximum."""
         largest = full(QUERIES, 1, -inf)
         for c in range(0, dim, chunk):
             queries, i = read(q, t, t.head * dim + c) * scale, 0
@@ -114,7 +117,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
 
     @step
     def mix(weights: Any, v: View, scale: Any, t: Tile, out: View) -> None:
-        """out = scale Σ weights[key] v[key]"""
+        """Set out = scale Σ weights[key] v[key]."""
         for c in range(0, dim, chunk):
             total, i = full(QUERIES, chunk, 0.0), 0
             for shift in range(t.shifts):
@@ -127,7 +130,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
 
     @step
     def spread(weights: Any, q: View, scale: Any, t: Tile, dk: View) -> None:
-        """dk[key] += scale Σ weights[key] q, summed over the tile's rows"""
+        """Add scale Σ weights[key] q, summed over the tile's rows, to dk[key]."""
         for c in range(t.head * dim, (t.head + 1) * dim, chunk):
             queries = read(q, t, c) * scale
             for shift in range(t.shifts):
@@ -158,7 +161,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
         edges, logits = at(scratch, (part, 0)), at(scratch, (part, 1))
         bands = ceil_div(height, BAND * dilation)
         band = ceil_div(height, bands * QUERIES * dilation) * QUERIES * dilation
-        for task in share(batch * heads * dilation * bands * strips, part, parts):
+        for task in task_range(batch * heads * dilation * bands * strips, part, parts):
             rest, x = task // strips, task % strips * LANES
             rest, top = rest // (bands * dilation), rest // dilation % bands * band + rest % dilation
             b, head = rest // heads, rest % heads
@@ -189,11 +192,11 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
         dtable: View,
         scratch: View,
     ) -> None:
-        """A task is whole rows of a head, so no other thread adds to the same `dk` or `dv`."""
+        """Compute the gradients. A task has complete rows of a head, so no two threads add to one `dk` or `dv`."""
         batch, _, height, width = q.shape
         heads, size = table.shape[0], table.shape[1] // 2
         edges, weights, grads = at(scratch, (part, 0)), at(scratch, (part, 1)), at(scratch, (part, 2))
-        for task in share(batch * heads * dilation, part, parts):
+        for task in task_range(batch * heads * dilation, part, parts):
             b, head, top = task // (dilation * heads), task // dilation % heads, task % dilation
             biases = at(table, (head,))
             for y in range(top, height, dilation):
@@ -223,22 +226,25 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
 
 
 def _prepare(qkv: Tensor, bias: Tensor, dilation: int, scale: float) -> tuple[tuple[Kernel, Kernel], tuple[Any, ...]]:
+    """Check the shapes, and return the two kernels and the arguments that they share."""
     dim, size = qkv.shape[1] // (3 * len(bias)), (bias.shape[1] + 1) // 2
     if min(qkv.shape[2:]) < size * dilation or qkv.shape[1] % (3 * len(bias)):
-        raise ValueError(f"{len(bias)} heads with range {size} and dilation {dilation} do not fit {tuple(qkv.shape)}")
+        raise ValueError(
+            f"{len(bias)} heads with window size {size} and dilation {dilation} do not fit {tuple(qkv.shape)}"
+        )
     table = F.pad(bias * LOG2_E, (0, 0, 0, 1), value=-inf).contiguous()
     starts = (start_table(length, size, dilation) for length in qkv.shape[2:])
     return kernels(dim), (*qkv.chunk(3, dim=1), table, *starts, dilation, scale)
 
 
 def forward(qkv: Tensor, bias: Tensor, dilation: int, scale: float, out: Tensor) -> None:
-    """`qkv` (B, 3 heads head_dim, H, W) and `bias` (heads, 2 size − 1, 2 size − 1) into `out`."""
+    """Write attention to `out`. `qkv` is (B, 3 × heads × head_dim, H, W), `bias` (heads, 2 size − 1, 2 size − 1)."""
     (kernel, _), arguments = _prepare(qkv, bias, dilation, scale)
     kernel(*arguments, out, scratch_space(2, bias.shape[1] ** 2 + 4, QUERIES, LANES))
 
 
 def backward(dout: Tensor, qkv: Tensor, bias: Tensor, dilation: int, scale: float, dqkv: Tensor) -> Tensor:
-    """Writes `dqkv`, which comes from `new_planes`, and returns the gradient of `bias`."""
+    """Write the gradient of `qkv` to `dqkv`, which must come from `new_planes`, and return the gradient of `bias`."""
     (_, kernel), arguments = _prepare(qkv, bias, dilation, scale)
     heads, span, _ = bias.shape
     sums = thread_sums(heads, span + 1, span, LANES)

@@ -1,7 +1,7 @@
 """SIMD for Numba: small matrices whose elements are vector registers.
 
 A `Block` has a shape known at compile time, and each of its elements holds `LANES` floats, which the kernels fill with
-neighbouring pixels of a row. Arithmetic broadcasts as NumPy's does. Steps and offsets count floats.
+neighbouring pixels of a row. Arithmetic broadcasts as NumPy's does. Steps (strides) and offsets are in floats.
 """
 
 import operator
@@ -22,13 +22,13 @@ HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 FLOAT, INT, BYTE, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(8), ir.IntType(1)
 FLOATS, INTS, BITS = (ir.VectorType(element, LANES) for element in (FLOAT, INT, BIT))
 FUSABLE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
-EVERY_LANE = (ir.IntType(16)(-1), INT(4))  # how an AVX-512 intrinsic is told: no mask, usual rounding
+EVERY_LANE = (ir.IntType(16)(-1), INT(4))  # the arguments of an AVX-512 intrinsic for no mask and default rounding
 
 Grid = list[list[ir.Value]]
 
 
 class Block(types.Type):
-    """`rows` × `columns` vectors of floats, or of bits for a mask."""
+    """The Numba type of `rows` × `columns` vectors of floats, or of bits for a mask."""
 
     def __init__(self, rows: int, columns: int, vector: ir.VectorType = FLOATS) -> None:
         self.rows, self.columns, self.vector = rows, columns, vector
@@ -36,7 +36,7 @@ class Block(types.Type):
 
 
 class Pointer(types.CPointer):
-    """The address of a float. It can be indexed, and added to."""
+    """The Numba type of a float's address. It supports indexing and adding an offset."""
 
 
 POINTER = Pointer(types.float32)
@@ -56,6 +56,7 @@ class Emitter:
         self.context, self.builder = context, builder
 
     def unpack(self, value: ir.Value, kind: types.Type) -> Any:
+        """Convert an argument for the emitting code: a block or a float becomes a grid, and an integer an `intp`."""
         if isinstance(kind, Block):
             cells = [self.builder.extract_value(value, i) for i in range(kind.rows * kind.columns)]
             return [cells[i : i + kind.columns] for i in range(0, len(cells), kind.columns)]
@@ -66,6 +67,7 @@ class Emitter:
         return value
 
     def splat(self, scalar: ir.Value) -> ir.Value:
+        """Return a vector with `scalar` in every lane."""
         vector = self.builder.insert_element(ir.Constant(FLOATS, None), scalar, INT(0))
         return self.builder.shuffle_vector(vector, vector, ir.Constant(INTS, None))
 
@@ -77,16 +79,18 @@ class Emitter:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
     def addresses(self, pointer: ir.Value, shape: Block, row_step: ir.Value, column_step: ir.Value) -> Grid:
+        """Return the address of each vector of a block."""
+
         def walk(start: ir.Value, step: ir.Value, count: int) -> list[ir.Value]:
             return [self.builder.gep(start, [self.builder.mul(step, step.type(i))]) for i in range(count)]
 
         return [walk(row, column_step, shape.columns) for row in walk(pointer, row_step, shape.rows)]
 
     def strided(self, pointer: ir.Value, shape: Block, row_step: ir.Value, column_step: ir.Value) -> Grid:
-        """`addresses` for steps that are not constants, in few registers.
+        """Return the same as `addresses`, using few registers when the steps are not constants.
 
-        x86 reaches base + step × (1, 2 or 4) for free, so a new base starts every five elements. Empty assembly hides
-        the bases from the loop optimiser, which would give each address a register or chain them one after another.
+        x86 addresses base + step × (1, 2 or 4) for free, so a new base starts every five elements. Empty assembly
+        hides the bases from the loop optimiser, which would give each address a register or compute each from the last.
         """
         b = self.builder
 
@@ -107,14 +111,16 @@ class Emitter:
 
 
 def _each(function: Callable[..., ir.Value], *grids: Grid) -> Grid:
-    """`function` of the corresponding elements, with broadcasting."""
+    """Apply `function` to the corresponding elements of the grids, with broadcasting."""
     rows, columns = max(len(grid) for grid in grids), max(len(grid[0]) for grid in grids)
     return [[function(*(g[i % len(g)][j % len(g[0])] for g in grids)) for j in range(columns)] for i in range(rows)]
 
 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `emit`, which works on grids, as a Numba lowering function."""
+
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        builder.function.attributes.add("optsize")  # blocks are unrolled already, and more of it spills registers
+        builder.function.attributes.add("optsize")  # blocks are unrolled already, and unrolling more spills registers
         e = Emitter(context, builder)
         result = emit(e, *map(e.unpack, arguments, signature.args))
         if isinstance(signature.return_type, Block):
@@ -125,6 +131,7 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _returning(result: types.Type, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> tuple[Any, Any]:
+    """Return the (signature, lowering) pair that defines a Numba intrinsic."""
     return result(*arguments), _lowering(emit)
 
 
@@ -138,7 +145,7 @@ def _shape(rows: types.IntegerLiteral, columns: types.IntegerLiteral) -> Block:
 
 
 def _elementwise(function: Any, emit: Callable[..., ir.Value], vector: ir.VectorType = FLOATS) -> Any:
-    """Define `function` of two blocks, or of a block and a float, from what it does to two vectors."""
+    """Define `function` for two blocks, or a block and a float, given `emit`, which computes it for two vectors."""
 
     @type_callable(function)
     def _(context: Any) -> Any:
@@ -154,7 +161,7 @@ def _elementwise(function: Any, emit: Callable[..., ir.Value], vector: ir.Vector
 
 
 def at_least(a: Any, b: Any) -> Any:
-    """The larger of `a` and `b`, and `a` if either is NaN."""
+    """Return the larger of `a` and `b`, or `a` if either is NaN."""
 
 
 _elementwise(at_least, lambda ir, a, b: ir.select(ir.fcmp_ordered("<", a, b), b, a))
@@ -177,7 +184,7 @@ operation: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
 
 @operation
 def at(_: Any, view: Any, index: Any) -> Any:
-    """The address of `view[index]`, which may lie outside the tensor. Missing indices are 0."""
+    """Return the address of `view[index]`, which may lie outside the tensor. Missing indices are 0."""
 
     def emit(e: Emitter, fields: ir.Value, indices: ir.Value) -> ir.Value:
         b = e.builder
@@ -191,7 +198,7 @@ def at(_: Any, view: Any, index: Any) -> Any:
 
 @operation
 def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
-    """A block from memory. Lanes outside `mask` are not read, and are 0."""
+    """Load a block from memory. Lanes outside `mask` are not read, and are 0."""
     shape = _shape(rows, columns)
 
     def emit(e: Emitter, start: ir.Value, _r: Any, _c: Any, down: ir.Value, across: ir.Value, masks: Grid) -> Grid:
@@ -205,7 +212,7 @@ def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_st
 
 @operation
 def store(_: Any, pointer: Any, block: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
-    """A block to memory. Lanes outside `mask` are not written."""
+    """Store a block in memory. Lanes outside `mask` are not written."""
 
     def emit(e: Emitter, start: ir.Value, grid: Grid, down: ir.Value, across: ir.Value, masks: Grid) -> None:
         def one(address: ir.Value, vector: ir.Value, bits: ir.Value) -> ir.Value:
@@ -220,7 +227,7 @@ def store(_: Any, pointer: Any, block: Any, row_step: Any, column_step: Any, mas
 
 @operation
 def get(_: Any, pointer: Any, index: Any, rows: Any, columns: Any) -> Any:
-    """Block number `index` of a dense array of blocks."""
+    """Load block number `index` of a contiguous array of blocks."""
     shape = _shape(rows, columns)
 
     def emit(e: Emitter, start: ir.Value, number: ir.Value, *_: Any) -> Grid:
@@ -231,7 +238,7 @@ def get(_: Any, pointer: Any, index: Any, rows: Any, columns: Any) -> Any:
 
 @operation
 def put(_: Any, pointer: Any, index: Any, block: Any) -> Any:
-    """Set block number `index` of a dense array of blocks."""
+    """Store block number `index` of a contiguous array of blocks."""
 
     def emit(e: Emitter, start: ir.Value, number: ir.Value, grid: Grid) -> None:
         _each(lambda vector, address: e.builder.store(vector, address, align=4), grid, _dense(e, start, number, block))
@@ -240,6 +247,7 @@ def put(_: Any, pointer: Any, index: Any, block: Any) -> Any:
 
 
 def _dense(e: Emitter, start: ir.Value, number: ir.Value, shape: Block) -> Grid:
+    """Return the vector addresses of block `number` in a contiguous array of blocks."""
     count = number.type
     first = e.builder.gep(start, [e.builder.mul(number, count(shape.rows * shape.columns * LANES))])
     return _each(e.vector_at, e.addresses(first, shape, count(shape.columns * LANES), count(LANES)))
@@ -247,7 +255,10 @@ def _dense(e: Emitter, start: ir.Value, number: ir.Value, shape: Block) -> Grid:
 
 @operation
 def scalars(_: Any, pointer: Any, rows: Any, step: Any, present: Any) -> Any:
-    """A column of floats `step` apart, each in all lanes. Rows after the first `present` repeat the last of those."""
+    """Load a column of floats that are `step` apart, each broadcast to all lanes.
+
+    Only the first `present` rows exist in memory, and later rows repeat the last of them.
+    """
 
     def emit(e: Emitter, start: ir.Value, _: Any, down: ir.Value, count: ir.Value) -> Grid:
         b, last = e.builder, e.builder.sub(count, count.type(1))
@@ -259,7 +270,7 @@ def scalars(_: Any, pointer: Any, rows: Any, step: Any, present: Any) -> Any:
 
 @operation
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Start bringing a cache line in. Any address is safe."""
+    """Start loading a cache line. Any address is safe."""
 
     def emit(e: Emitter, address: ir.Value) -> None:
         e.call("llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))  # to read, into L1, data
@@ -272,7 +283,7 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 @operation
 def full(_: Any, rows: Any, columns: Any, value: Any) -> Any:
-    """A float or a smaller block, broadcast to `rows` × `columns`."""
+    """Broadcast a float or a smaller block to `rows` × `columns`."""
     shape = _shape(rows, columns)
     blank = [[None] * shape.columns] * shape.rows
     return _returning(shape, (rows, columns, value), lambda e, _r, _c, grid: _each(lambda v, _: v, grid, blank))
@@ -280,25 +291,27 @@ def full(_: Any, rows: Any, columns: Any, value: Any) -> Any:
 
 @operation
 def lane_numbers(_: Any) -> Any:
+    """Return one vector that holds 0, 1, ..., `LANES` − 1."""
     return _returning(Block(1, 1), (), lambda e: [[FLOATS([float(lane) for lane in range(LANES)])]])
 
 
 @operation
 def column_numbers(_: Any, columns: Any) -> Any:
+    """Return a row of `columns` vectors, each with its column's index in every lane."""
     grid = [[FLOATS([float(column)] * LANES) for column in range(columns.literal_value)]]
     return _returning(Block(1, columns.literal_value), (columns,), lambda e, _: grid)
 
 
 @operation
 def transpose(_: Any, block: Any) -> Any:
-    """Rows for columns. The lanes stay as they are."""
+    """Swap a block's rows and columns. The lanes stay as they are."""
     shape = Block(block.columns, block.rows, block.vector)
     return _returning(shape, (block,), lambda e, grid: list(zip(*grid, strict=True)))
 
 
 @operation
 def transpose_lanes(_: Any, block: Any) -> Any:
-    """Rows for lanes, in a column of `LANES` vectors: log₂ `LANES` perfect shuffles."""
+    """Swap the rows and lanes of a column of `LANES` vectors, with log₂ `LANES` perfect shuffles."""
     half = LANES // 2
     zips = [INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
 
@@ -312,7 +325,7 @@ def transpose_lanes(_: Any, block: Any) -> Any:
 
 @operation
 def correlate(_: Any, row: Any, taps: Any) -> Any:
-    """Each run of a row's elements times a column of taps, summed."""
+    """Return the 1-D cross-correlation of a row with a column of taps, without padding."""
     count = row.columns - taps.rows + 1
 
     def emit(e: Emitter, values: Grid, weights: Grid) -> Grid:
@@ -329,7 +342,7 @@ def correlate(_: Any, row: Any, taps: Any) -> Any:
 
 @operation
 def matmul(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a b + c, a matrix product in each lane."""
+    """Return a @ b + c, computed separately in each lane."""
 
     def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
         for k in range(a.columns):
@@ -341,7 +354,7 @@ def matmul(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @operation
 def matmul_pairs(_: Any, column: Any, row: Any, c: Any) -> Any:
-    """`matmul` of a column and a row made by `pair`: two bf16 products in each lane, summed in fp32."""
+    """Compute `matmul` of a column and a row made by `pair`: two bf16 products in each lane, summed in fp32."""
 
     def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
         def one(u: ir.Value, v: ir.Value, w: ir.Value) -> ir.Value:
@@ -354,7 +367,7 @@ def matmul_pairs(_: Any, column: Any, row: Any, c: Any) -> Any:
 
 @operation
 def pair(_: Any, low: Any, high: Any) -> Any:
-    """Two blocks rounded to bf16, side by side in each lane."""
+    """Round two blocks to bf16, and pack them into the low and high halves of each lane."""
 
     def emit(e: Emitter, *grids: Grid) -> Grid:
         def one(*vectors: ir.Value) -> ir.Value:
@@ -373,6 +386,8 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
 
 
 def _unary(emit: Callable[[Emitter, ir.Value], ir.Value]) -> Any:
+    """Define an element-wise operation on a block, given `emit`, which computes it for one vector."""
+
     def typer(_: Any, block: Any) -> Any:
         return _returning(block, (block,), lambda e, grid: _each(lambda vector: emit(e, vector), grid))
 
@@ -384,7 +399,7 @@ sqrt = _unary(lambda e, x: e.call(f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 
 
 def _floor(e: Emitter, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """`x` raised to at least −127, whose exponent field means 0, and the floor of that."""
+    """Return `x` clamped to at least −127, and the floor of that. As an exponent, −127 gives the float 0."""
     least = FLOATS([-127.0] * LANES)
     x = e.builder.select(e.builder.fcmp_ordered("<", x, least), least, x)
     return x, e.call(f"llvm.floor.v{LANES}f32", FLOATS, x)
@@ -392,15 +407,15 @@ def _floor(e: Emitter, x: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 @_unary
 def fraction(e: Emitter, x: ir.Value) -> ir.Value:
-    """x − ⌊x⌋, and 0 for −∞."""
+    """Return x − ⌊x⌋, or 0 for −∞."""
     if LANES == 16:
-        return e.call("llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, INT(9), x, *EVERY_LANE)  # 9: down, quietly
+        return e.call("llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, INT(9), x, *EVERY_LANE)  # 9: floor, no exception
     return e.builder.fsub(*_floor(e, x))
 
 
 @operation
 def times_power_of_two(_: Any, a: Any, x: Any) -> Any:
-    """a 2^⌊x⌋, for x < 128."""
+    """Return a × 2^⌊x⌋, for x < 128."""
 
     def one(e: Emitter, u: ir.Value, v: ir.Value) -> ir.Value:
         if LANES == 16:

@@ -1,6 +1,7 @@
-"""The unit of work of every kernel but attention: a tile of `ROWS` × `LANES` pixels, a 1 × `ROWS` block per channel.
+"""Tiles of `ROWS` × `LANES` pixels, which are the unit of work of the convolution and linear kernels.
 
-A panel is scratch space that holds one tile of many channels. Pixels outside the image read as 0.
+One channel of a tile is a SIMD block of 1 × `ROWS` vectors. A panel is scratch memory that holds one tile for many
+channels. Pixels outside the image read as 0.
 """
 
 from typing import Any
@@ -26,7 +27,7 @@ def count_tiles(image: View) -> int:
 
 @step
 def locate(image: View, tile: int) -> tuple[int, int, int]:
-    """The batch index, top row and left column of a tile."""
+    """Return the batch index, top row and left column of a tile."""
     band, x = divmod(tile, ceil_div(image.shape[3], LANES))
     b, y = divmod(band, ceil_div(image.shape[2], ROWS))
     return b, y * ROWS, x * LANES
@@ -34,7 +35,7 @@ def locate(image: View, tile: int) -> tuple[int, int, int]:
 
 @step
 def inside(image: View, y: int, x: int) -> Any:
-    """The mask of the pixels of the tile at (y, x) that lie in the image."""
+    """Return a mask of which pixels of the tile at (y, x) lie inside the image."""
     rows, columns = column_numbers(ROWS) + float32(y), lane_numbers() + float32(x)
     return (rows >= 0.0) & (rows < float32(image.shape[2])) & (columns >= 0.0) & (columns < float32(image.shape[3]))
 
@@ -51,7 +52,7 @@ def write(image: View, b: int, c: int, y: int, x: int, mask: Any, block: Any) ->
 
 @step
 def fetch(image: View, b: int, c: int, y: int, x: int) -> None:
-    """Prefetch a tile of one channel: the hardware cannot guess lines that are so far apart."""
+    """Prefetch one channel of a tile. Its cache lines are too far apart for the hardware prefetcher."""
     for row in range(ROWS):
         prefetch(at(image, (b, c, y + row, x)))
 
@@ -63,6 +64,7 @@ def channel(panel: Any, c: int) -> Any:
 
 @step
 def gather(image: View, b: int, y: int, x: int, panel: Any) -> None:
+    """Copy every channel of the tile at (y, x) into `panel`."""
     mask = inside(image, y, x)
     for c in range(image.shape[1]):
         put(panel, c, read(image, b, c, y, x, mask))

@@ -1,9 +1,9 @@
-"""The unit of work of attention: a tile of queries, and where its keys and biases are.
+"""Tiles of queries, which are the unit of work of attention, and the positions of their keys and biases.
 
-A tile is `QUERIES` neighbouring rows of one sub-grid by `LANES` neighbouring columns. Moving the tile by a whole number
-of dilations gives every lane one of its keys in a single load, so the work is a loop over column shifts and key rows,
-with one bias for all lanes. Away from the borders each query meets just its own columns. Near them there are a few
-more shifts, and lanes whose window lacks a shift are masked.
+A tile is `QUERIES` neighbouring rows of one sub-grid by `LANES` neighbouring columns. Shifting the tile by a multiple
+of the dilation gives every lane one of its keys in a single load, so the work is a loop over column shifts and key
+rows, with one bias for all lanes. Away from the borders, every shift lies in every query's window. Near them there are
+a few more shifts, and lanes whose window lacks a shift are masked.
 """
 
 from functools import lru_cache
@@ -33,7 +33,7 @@ QUERIES = 2  # rows that share each load of a key; more would mostly add masked 
 
 @lru_cache(64)
 def start_table(length: int, size: int, dilation: int) -> Tensor:
-    """Each window's start, in dilations from its query."""
+    """Return the offset from each query along an axis to the start of its window, in units of the dilation."""
     cpu = torch.device("cpu")
     return ((window_starts(length, size, dilation, cpu) - torch.arange(length, device=cpu)) // dilation).float()
 
@@ -70,13 +70,13 @@ def tile_at(
     edges: Any,
     fresh: bool,
 ) -> Tile:
-    """`rows` and `columns` hold each window's start, in dilations from its query."""
+    """Return the tile of queries at (y, x). `rows` and `columns` are the `start_table` of each axis."""
     in_row = lane_numbers() < float32(q.shape[3] - x)
     mask = in_row & (transpose(column_numbers(QUERIES)) * float32(dilation) < float32(q.shape[2] - y))
     lag = int(rows.data[y + dilation] + 1 - rows.data[y]) if y + dilation < q.shape[2] else 0
-    # Starts fall along an axis, from 0 to 1 − size.
+    # The start offsets decrease along an axis, from 0 to 1 − size.
     first, last = int(columns.data[min(x + LANES, q.shape[3]) - 1]), int(columns.data[x]) + size - 1
-    if fresh:  # else the tile above has left them
+    if fresh:  # otherwise `edges` still holds the same values, from the tile above
         starts = load(columns.data + x, 1, 1, 0, 0, in_row)
         for shift in range(first, last + 1):
             place = float32(shift) - starts
@@ -103,15 +103,15 @@ def tile_at(
 
 @step
 def keys_at(k: View, t: Tile, c: int, shift: int) -> Any:
-    """The address of the tile's first row of keys."""
+    """Return the address of the tile's first row of keys."""
     return at(k, (t.b, c, t.key_y, t.x + (t.first_shift + shift) * t.dilation))
 
 
 @step
 def bias_index(t: Tile, row: int) -> tuple[int, int]:
-    """Where the first query's biases for a key row start in a head's table, and how far on the second query's do.
+    """Return the index in a head's table of the first query's biases for a key row, and the offset to the second's.
 
-    A query that does not see the row gets the table's extra row of −∞.
+    A query whose window lacks the row gets the table's extra row of −∞.
     """
     span = 2 * t.size - 1
     offset = t.key_row + row + t.size - 1
@@ -130,12 +130,13 @@ def fetch_rows(image: View, t: Tile, dim: int, y: int, rows: int, x: int) -> Non
 
 @step
 def fetch_next_queries(q: View, t: Tile, dim: int) -> None:
+    """Prefetch the queries of the tile to the right."""
     fetch_rows(q, t, dim, t.y, QUERIES, t.x + LANES)
 
 
 @step
 def fetch_next_keys(k: View, t: Tile, dim: int) -> None:
-    """The keys that the strip to the right adds, in the rows that this tile adds."""
+    """Prefetch the new keys of the strip to the right, in the rows that the tile above has not covered."""
     old = 0 if t.fresh else t.key_rows - QUERIES
     right = t.x + (t.first_shift + t.shifts - 1) * t.dilation + 2 * LANES - 1
     fetch_rows(k, t, dim, t.key_y + old * t.dilation, t.key_rows - old, right)

@@ -13,20 +13,21 @@ MAX_HEAD_DIM = 64
 
 
 def device_refusal(device: torch.device) -> str | None:
-    """Why the kernels cannot be trusted on `device`. Compiles and runs them to find out."""
+    """Return why the kernels cannot be used on `device`, or None. This compiles and runs them to find out."""
     if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
         return f"it needs a CUDA GPU, and the input is on {device}: use auto, or set TRITON_INTERPRET=1 to test it"
     return check_block(device, torch.float32)
 
 
 def trial(device: torch.device, dtype: torch.dtype, head_dim: int | None, biased: bool) -> str | None:
-    """The same for what `device_refusal` has not run: half precision, and attention with other heads."""
+    """Return why the kernels fail in a case that `device_refusal` skips (half precision, or other heads), or None."""
     if head_dim is None:
         return None if dtype == torch.float32 else check_block(device, dtype)
     return None if (head_dim, biased) == (HEAD_DIM, True) else check_heads(device, dtype, head_dim, biased)
 
 
 def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+    """Return why the kernels do not support this dtype or head size, or None if they do."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"it takes fp32, fp16 and bf16, and the input is {dtype}"
     if head_dim > MAX_HEAD_DIM:

@@ -1,10 +1,11 @@
-"""Multi-range attention in the manner of flash attention: one launch for all ranges, and no attention matrix.
+"""Multi-range attention in the style of FlashAttention: one launch for all window sizes, and no attention matrix.
 
-A program has one head and one tile of 8 × 8 pixels **of a dilation's sub-grid**, and meets the tiles of STEP × 8 that
-its windows reach, one at a time. Coordinates are on the sub-grid unless they are called pixels. `leads` is the window
-rule: for each range, and each pixel row and then each pixel column, how many keys of its window lie before it.
+Each program takes one head and one tile of 8 × 8 pixels **of a dilation's sub-grid**, and loops over the tiles of
+STEP × 8 that its windows reach. Coordinates are on the sub-grid unless they are called pixels. A position's *lead* is
+the number of keys in its window that lie before it. For each window size, `leads` holds the lead of each pixel row and
+then of each pixel column.
 
-The bias of a query for a tile of keys is one run of values in the *strip table*, which `strip_table` lays out as
+A query's biases for a tile of keys are contiguous in the *strip table*, which `strip_table` lays out as
 [head][lead of the query][tile's first column in the window + 7][key row − query row + size − 1][8 key columns], with −∞
 for the columns outside the window. So biases come in 16-byte loads, the mask costs nothing per logit, and the table
 does not depend on the image. Logits are in base 2.
@@ -25,15 +26,18 @@ IMAGE = ["height", "width"]  # never specialised on, so that a new image size co
 
 
 @triton.jit
-def strip_table(table, biases, SIZES: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr):
-    """Grid: (blocks of one head's table, heads in a range). Every range takes the room of the largest, `MOST`."""
-    ENTRIES: tl.constexpr = MOST * (MOST + SIDE - 1) * (2 * MOST - 1) * SIDE
+def strip_table(table, biases, SIZES: tl.constexpr, MAX_SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Fill the strip table from the position biases. Every head gets room for the largest window size, `MAX_SIZE`.
+
+    Grid: (blocks of one head's table, heads per window size).
+    """
+    ENTRIES: tl.constexpr = MAX_SIZE * (MAX_SIZE + SIDE - 1) * (2 * MAX_SIZE - 1) * SIDE
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     head = tl.program_id(1)
-    strip = entry // (SIDE * (2 * MOST - 1))
-    row = entry // SIDE % (2 * MOST - 1)
-    lead = strip // (MOST + SIDE - 1)
-    column = strip % (MOST + SIDE - 1) - (SIDE - 1) + entry % SIDE
+    strip = entry // (SIDE * (2 * MAX_SIZE - 1))
+    row = entry // SIDE % (2 * MAX_SIZE - 1)
+    lead = strip // (MAX_SIZE + SIDE - 1)
+    column = strip % (MAX_SIZE + SIDE - 1) - (SIDE - 1) + entry % SIDE
     for i in tl.static_range(len(SIZES)):
         span = 2 * SIZES[i] - 1
         inside = (column >= 0) & (column < SIZES[i]) & (lead < SIZES[i]) & (row < span)
@@ -47,52 +51,52 @@ def strip_table(table, biases, SIZES: tl.constexpr, MOST: tl.constexpr, BLOCK: t
 
 @inline
 def _axis(slot, leads, length, size, dilation):
-    """A sub-grid's axis as (leads, first pixel, dilation, length, size), and the first position of a slot's tile."""
+    """Return a sub-grid's axis as (leads, first pixel, dilation, length, size), and where tile `slot` starts on it."""
     origin = slot % dilation
     return (leads, origin, dilation, (length - origin + dilation - 1) // dilation, size), slot // dilation * SIDE
 
 
 @inline
 def _locate(leads, height, width, SIZES: tl.constexpr, DILATIONS: tl.constexpr, HEADS: tl.constexpr):
-    """The program's head, the place of its q among the 3 HEADS vectors of a pixel, its axes, and its tile's corner.
+    """Return the program's head, its q's index among a pixel's 3 × HEADS vectors, its axes, and its tile's corner.
 
     Grid: (tile columns × heads, tile rows, images), so that programs which share cache lines run together.
     """
-    SHARE: tl.constexpr = HEADS // len(SIZES)
+    GROUP_HEADS: tl.constexpr = HEADS // len(SIZES)
     head = tl.program_id(0) % HEADS
-    which = head // SHARE
+    which = head // GROUP_HEADS
     size, dilation = SIZES[0], DILATIONS[0]
     for i in tl.static_range(len(SIZES)):
         size, dilation = tl.where(which == i, SIZES[i], size), tl.where(which == i, DILATIONS[i], dilation)
     leads += which * (height + width)
     rows, top = _axis(tl.program_id(1), leads, height, size, dilation)
     columns, left = _axis(tl.program_id(0) // HEADS, leads + height, width, size, dilation)
-    return head, head + 2 * SHARE * which, rows, columns, top, left
+    return head, head + 2 * GROUP_HEADS * which, rows, columns, top, left
 
 
 @inline
 def _pixel(axis, position):
-    """Positions past the end repeat the last, so that loads need no mask."""
+    """Return the pixel coordinate of `position`. Positions past the end repeat the last, so that loads need no mask."""
     _, origin, dilation, length, _ = axis
     return origin + tl.minimum(position, length - 1) * dilation
 
 
 @inline
 def _start(axis, position):
-    """The first key in the window of `position`."""
+    """Return the first key in the window of `position`."""
     return tl.minimum(position, axis[3] - 1) - tl.load(axis[0] + _pixel(axis, position))
 
 
 @inline
 def _keys_of(axis, first, STEP: tl.constexpr):
-    """The first key that a tile of queries sees, and the number of tiles from there to its last."""
+    """Return the first key that a tile of queries attends to, and the number of tiles from there to the last."""
     start = _start(axis, first)
     return start, tl.cdiv(_start(axis, first + SIDE - 1) + axis[4] - start, STEP)
 
 
 @inline
 def _queries_of(axis, first, STEP: tl.constexpr, REACH: tl.constexpr):
-    """The first query that sees a tile of keys, and the number of tiles from there to the last."""
+    """Return the first query that attends to a tile of keys, and the number of tiles from there to the last."""
     _, _, _, length, size = axis
     position = tl.minimum(tl.maximum(first - size + 1, 0) + tl.arange(0, REACH), length - 1)
     start = _start(axis, position)
@@ -103,27 +107,27 @@ def _queries_of(axis, first, STEP: tl.constexpr, REACH: tl.constexpr):
 
 @inline
 def _tile(rows, columns, top, left, width, ROWS: tl.constexpr):
-    """A tile's pixels, as offsets into the image in 64 bits, and which of them exist."""
+    """Return a tile's pixels as 64-bit offsets into the image, and a mask of those inside the image."""
     y, x = top + tl.arange(0, ROWS * SIDE) // SIDE, left + tl.arange(0, ROWS * SIDE) % SIDE
     return (_pixel(rows, y) * width + _pixel(columns, x)).to(tl.int64), (y < rows[3]) & (x < columns[3])
 
 
 @inline
-def _windows(rows, columns, top, left, ROWS: tl.constexpr, MOST: tl.constexpr):
-    """For a tile of queries: their windows' first row and column, and their strips for a key at (0, 0)."""
+def _windows(rows, columns, top, left, ROWS: tl.constexpr, MAX_SIZE: tl.constexpr):
+    """Return the first row and column of each query's window, and its strip-table offset for a key at (0, 0)."""
     y = tl.minimum(top + tl.arange(0, ROWS * SIDE) // SIDE, rows[3] - 1)
     x = tl.minimum(left + tl.arange(0, ROWS * SIDE) % SIDE, columns[3] - 1)
     first_column = _start(columns, x)
-    strip = (x - first_column) * (MOST + SIDE - 1) - first_column + SIDE - 1
-    return _start(rows, y), first_column, strip * (2 * MOST - 1) - y + rows[4] - 1
+    strip = (x - first_column) * (MAX_SIZE + SIDE - 1) - first_column + SIDE - 1
+    return _start(rows, y), first_column, strip * (2 * MAX_SIZE - 1) - y + rows[4] - 1
 
 
 @inline
-def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MOST: tl.constexpr):
-    """(queries, keys): the bias for the tile of keys at `top` and `left`, or −∞ outside a query's window."""
+def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MAX_SIZE: tl.constexpr):
+    """Load the (queries, keys) bias for the tile of keys at (top, left), with −∞ outside each query's window."""
     first_row, first_column, strip = windows
     key = tl.arange(0, ROWS * SIDE)[None, :]
-    strip += (head * MOST * (MOST + SIDE - 1) + left) * (2 * MOST - 1) + top
+    strip += (head * MAX_SIZE * (MAX_SIZE + SIDE - 1) + left) * (2 * MAX_SIZE - 1) + top
     row = top + key // SIDE - first_row[:, None]
     touches = (left + SIDE > first_column) & (left < first_column + size)
     inside = touches[:, None] & (row >= 0) & (row < size)
@@ -134,7 +138,7 @@ def _bias(table, head, windows, top, left, size, ROWS: tl.constexpr, MOST: tl.co
 def _load(
     tensor, pixels, vector, VECTORS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PAD: tl.constexpr = 0
 ):
-    """(pixels, PADDED) from a tensor with `VECTORS` vectors of `DIM` a pixel."""
+    """Load a (pixels, PADDED) block from a tensor that has `VECTORS` vectors of `DIM` channels per pixel."""
     channel = tl.arange(0, PADDED)[None, :]
     return tl.load(tensor + vector * DIM + pixels[:, None] * (VECTORS * DIM) + channel, channel < DIM, PAD)
 
@@ -148,13 +152,13 @@ def _store(tensor, pixels, exist, vector, value, VECTORS: tl.constexpr, DIM: tl.
 
 @inline
 def _scaled(q, scale):
-    """With the scale in q and the bias in the accumulator, a matrix product gives the finished logits."""
+    """Scale q, so that one matrix product, with the bias as its accumulator, gives the base-2 logits."""
     return saturate(q.to(tl.float32) * (scale * LOG2E), q.dtype)
 
 
 @inline
 def _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES: tl.constexpr):
-    """(queries, keys): the attention weights again, and the gradients of their logits."""
+    """Return the recomputed attention weights and the gradients of their logits, both (queries, keys)."""
     weights = tl.exp2(dot(q, tl.trans(k), bias, TENSOR_CORES) - log_sum[:, None])
     d_weights = dot(d_result, tl.trans(v), None, TENSOR_CORES)
     return weights.to(q.dtype), (weights * (d_weights - delta[:, None])).to(q.dtype)
@@ -163,11 +167,11 @@ def _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES: tl.
 @triton.jit(do_not_specialize=IMAGE)
 def forward(
     qkv, table, leads, out, log_sums, scale, height, width,
-    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
+    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MAX_SIZE: tl.constexpr, HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
-    """Writes `out` and, for the backward pass, the logarithm of each softmax's denominator."""
-    SHARE: tl.constexpr = HEADS // len(SIZES)
+    """Write `out` and, for the backward pass, the base-2 logarithm of each softmax's denominator."""
+    GROUP_HEADS: tl.constexpr = HEADS // len(SIZES)
     head, vector, rows, columns, top, left = _locate(leads, height, width, SIZES, DILATIONS, HEADS)
     if top >= rows[3] or left >= columns[3]:
         return
@@ -175,9 +179,9 @@ def forward(
     qkv += image * (3 * HEADS * DIM)
     pixels, exist = _tile(rows, columns, top, left, width, SIDE)
     q = _scaled(_load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED), scale)
-    windows = _windows(rows, columns, top, left, SIDE, MOST)
+    windows = _windows(rows, columns, top, left, SIDE, MAX_SIZE)
 
-    peak = tl.full([TILE], -1e38, tl.float32)  # finite, for a query may see no key of the first tile
+    peak = tl.full([TILE], -1e38, tl.float32)  # not −∞: a query's window may hold no key of the first tile
     total = tl.zeros([TILE], tl.float32)
     result = tl.zeros([TILE, PADDED], tl.float32)
     first_row, down = _keys_of(rows, top, STEP)
@@ -186,9 +190,9 @@ def forward(
         for j in range(across):
             y, x = first_row + i * STEP, first_column + j * SIDE
             keys, _ = _tile(rows, columns, y, x, width, STEP)
-            k = _load(qkv, keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
-            v = _load(qkv, keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED, 1.0)
-            logits = dot(q, tl.trans(k), _bias(table, head, windows, y, x, rows[4], STEP, MOST), TENSOR_CORES)
+            k = _load(qkv, keys, vector + GROUP_HEADS, 3 * HEADS, DIM, PADDED)
+            v = _load(qkv, keys, vector + 2 * GROUP_HEADS, 3 * HEADS, DIM, PADDED, 1.0)
+            logits = dot(q, tl.trans(k), _bias(table, head, windows, y, x, rows[4], STEP, MAX_SIZE), TENSOR_CORES)
             new_peak = tl.maximum(peak, tl.max(logits, 1))
             weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak = new_peak
@@ -205,16 +209,16 @@ def forward(
 
 @inline
 def _diagonals(offset, KEYS: tl.constexpr, dtype: tl.constexpr):
-    """(8 queries × KEYS, offsets) along an axis: one where key − query is the offset, else zero."""
+    """Return an (8 queries × KEYS, offsets) matrix for one axis: 1 where key − query equals the offset, else 0."""
     pair = tl.arange(0, SIDE * KEYS)[:, None]
     return (pair % KEYS - pair // KEYS == offset[None, :]).to(tl.float32).to(dtype)
 
 
 @inline
-def _add_diagonals(d_bias, d_logits, down, right, size, MOST: tl.constexpr, TENSOR_CORES: tl.constexpr):
+def _add_diagonals(d_bias, d_logits, down, right, size, MAX_SIZE: tl.constexpr, TENSOR_CORES: tl.constexpr):
     """Sum the logits' gradients by key − query, for a tile of keys `down` and `right` of the queries, into `d_bias`.
 
-    Two products with matrices of ones and zeros do the sums, which leaves 15 × 15 atomic additions of 64 × 64.
+    Two products with matrices of ones and zeros do the sums, so 15 × 15 atomic additions replace 64 × 64.
     """
     STEP: tl.constexpr = d_logits.shape[1] // SIDE
     DTYPE: tl.constexpr = d_logits.dtype
@@ -225,17 +229,17 @@ def _add_diagonals(d_bias, d_logits, down, right, size, MOST: tl.constexpr, TENS
     row, column = (down + offset + size - 1)[:, None], (right + offset + size - 1)[None, :]
     inside = (row >= 0) & (row < 2 * size - 1) & (column >= 0) & (column < 2 * size - 1)
     tl.debug_barrier()  # puts these additions after the last tile's, which other threads made
-    tl.atomic_add(d_bias + row * (2 * MOST - 1) + column, sums, inside, sem="relaxed")
+    tl.atomic_add(d_bias + row * (2 * MAX_SIZE - 1) + column, sums, inside, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=[*IMAGE, "copies"])
 def backward_queries(
     qkv, table, leads, out, log_sums, d_out, deltas, d_qkv, d_bias, copies, scale, height, width,
-    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
+    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MAX_SIZE: tl.constexpr, HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gradient of q and `deltas` = out · d_out, and adds to one of `copies` of the bias gradient, if any."""
-    SHARE: tl.constexpr = HEADS // len(SIZES)
+    """Write the gradient of q and `deltas` = out · d_out. If `d_bias` is given, add to one of its `copies`."""
+    GROUP_HEADS: tl.constexpr = HEADS // len(SIZES)
     head, vector, rows, columns, top, left = _locate(leads, height, width, SIZES, DILATIONS, HEADS)
     if top >= rows[3] or left >= columns[3]:
         return
@@ -243,7 +247,7 @@ def backward_queries(
     qkv += image * (3 * HEADS * DIM)
     pixels, exist = _tile(rows, columns, top, left, width, SIDE)
     q = _scaled(_load(qkv, pixels, vector, 3 * HEADS, DIM, PADDED), scale)
-    windows = _windows(rows, columns, top, left, SIDE, MOST)
+    windows = _windows(rows, columns, top, left, SIDE, MAX_SIZE)
     pixels += image
     d_result = _load(d_out, pixels, head, HEADS, DIM, PADDED)
     delta = tl.sum(d_result.to(tl.float32) * _load(out, pixels, head, HEADS, DIM, PADDED).to(tl.float32), 1)
@@ -252,7 +256,7 @@ def backward_queries(
     if d_bias is not None:
         slot = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * (tl.num_programs(0) // HEADS)
         copy = (slot + tl.program_id(0) // HEADS) % copies
-        d_bias += (copy.to(tl.int64) * HEADS + head) * (2 * MOST - 1) * (2 * MOST - 1)
+        d_bias += (copy.to(tl.int64) * HEADS + head) * (2 * MAX_SIZE - 1) * (2 * MAX_SIZE - 1)
 
     d_q = tl.zeros([TILE, PADDED], tl.float32)
     first_row, down = _keys_of(rows, top, STEP)
@@ -261,31 +265,31 @@ def backward_queries(
         for j in range(across):
             y, x = first_row + i * STEP, first_column + j * SIDE
             keys, _ = _tile(rows, columns, y, x, width, STEP)
-            k = _load(qkv, keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
-            v = _load(qkv, keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED)
-            bias = _bias(table, head, windows, y, x, rows[4], STEP, MOST)
+            k = _load(qkv, keys, vector + GROUP_HEADS, 3 * HEADS, DIM, PADDED)
+            v = _load(qkv, keys, vector + 2 * GROUP_HEADS, 3 * HEADS, DIM, PADDED)
+            bias = _bias(table, head, windows, y, x, rows[4], STEP, MAX_SIZE)
             d_logits = _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES)[1]
             d_q = dot(d_logits, k, d_q, TENSOR_CORES)
             if d_bias is not None:
-                _add_diagonals(d_bias, d_logits, y - top, x - left, rows[4], MOST, TENSOR_CORES)
+                _add_diagonals(d_bias, d_logits, y - top, x - left, rows[4], MAX_SIZE, TENSOR_CORES)
     _store(d_qkv, pixels, exist, vector, d_q * scale, 3 * HEADS, DIM)
 
 
 @triton.jit(do_not_specialize=IMAGE)
 def backward_keys(
     qkv, table, leads, log_sums, d_out, deltas, d_qkv, scale, height, width,
-    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MOST: tl.constexpr, HEADS: tl.constexpr,
+    SIZES: tl.constexpr, DILATIONS: tl.constexpr, MAX_SIZE: tl.constexpr, HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, STEP: tl.constexpr, TENSOR_CORES: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gradients of k and v. The program's tile is of keys."""
-    SHARE: tl.constexpr = HEADS // len(SIZES)
+    """Write the gradients of k and v. Here each program takes a tile of keys, and loops over tiles of queries."""
+    GROUP_HEADS: tl.constexpr = HEADS // len(SIZES)
     head, vector, rows, columns, top, left = _locate(leads, height, width, SIZES, DILATIONS, HEADS)
     if top >= rows[3] or left >= columns[3]:
         return
     image = tl.program_id(2).to(tl.int64) * height * width
     keys, exist = _tile(rows, columns, top, left, width, SIDE)
-    k = _load(qkv, image + keys, vector + SHARE, 3 * HEADS, DIM, PADDED)
-    v = _load(qkv, image + keys, vector + 2 * SHARE, 3 * HEADS, DIM, PADDED)
+    k = _load(qkv, image + keys, vector + GROUP_HEADS, 3 * HEADS, DIM, PADDED)
+    v = _load(qkv, image + keys, vector + 2 * GROUP_HEADS, 3 * HEADS, DIM, PADDED)
 
     d_k = tl.zeros([TILE, PADDED], tl.float32)
     d_v = tl.zeros([TILE, PADDED], tl.float32)
@@ -300,9 +304,9 @@ def backward_keys(
             d_result = _load(d_out, pixels, head, HEADS, DIM, PADDED)
             log_sum = tl.load(log_sums + pixels * HEADS + head, real, float("inf"))
             delta = tl.load(deltas + pixels * HEADS + head)
-            bias = _bias(table, head, _windows(rows, columns, y, x, STEP, MOST), top, left, rows[4], SIDE, MOST)
+            bias = _bias(table, head, _windows(rows, columns, y, x, STEP, MAX_SIZE), top, left, rows[4], SIDE, MAX_SIZE)
             weights, d_logits = _softmax_backward(q, k, v, bias, log_sum, d_result, delta, TENSOR_CORES)
             d_v = dot(tl.trans(weights), d_result, d_v, TENSOR_CORES)
             d_k = dot(tl.trans(d_logits), q, d_k, TENSOR_CORES)
-    _store(d_qkv, image + keys, exist, vector + SHARE, d_k * (1 / LOG2E), 3 * HEADS, DIM)
-    _store(d_qkv, image + keys, exist, vector + 2 * SHARE, d_v, 3 * HEADS, DIM)
+    _store(d_qkv, image + keys, exist, vector + GROUP_HEADS, d_k * (1 / LOG2E), 3 * HEADS, DIM)
+    _store(d_qkv, image + keys, exist, vector + 2 * GROUP_HEADS, d_v, 3 * HEADS, DIM)

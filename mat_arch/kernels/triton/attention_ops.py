@@ -12,11 +12,11 @@ from mat_arch.kernels.triton import attention_kernels as kernels
 from mat_arch.kernels.triton.runtime import differentiable, has_tensor_cores, launch, operator
 
 SIDE = kernels.SIDE.value
-SHARED_COPIES = 64  # of the bias gradient: enough that atomic additions seldom meet, and quick to sum
+SHARED_COPIES = 64  # copies of the bias gradient: enough that atomic additions seldom collide, and quick to sum
 TABLE_BLOCK = 1024
-KEPT_SIZES = 256  # a few kilobytes each
+MAX_CACHED_SIZES = 256  # image sizes whose leads are cached, at a few kilobytes each
 
-# A copy for each stream: another might read it before it is written, or after it is freed.
+# Each stream has its own copy of the leads: another stream might read it before it is written, or after it is freed.
 _recent: dict[tuple[Any, ...], dict[Any, Tensor]] = {}
 _captured: set[Tensor] = set()  # never dropped, because a CUDA graph points to them
 
@@ -24,23 +24,26 @@ _captured: set[Tensor] = set()  # never dropped, because a CUDA graph points to 
 def attention(
     qkv: Tensor, biases: Sequence[Tensor], sizes: Sequence[int], dilations: Sequence[int], heads: int, scale: float
 ) -> Tensor:
-    """See `multi_range_attention` in the arch file."""
+    """Compute the arch file's `multi_range_attention`."""
     span = max([size * dilations[i] for i, size in enumerate(sizes)])
     if qkv.shape[1] < span or qkv.shape[2] < span:
         raise ValueError(f"the windows span {span} pixels, but the features are {qkv.shape[1]} × {qkv.shape[2]}")
-    return _attend(qkv, list(biases), _kept_leads(qkv, sizes, dilations), sizes, dilations, heads, scale)[0]
+    return _attend(qkv, list(biases), _cached_leads(qkv, sizes, dilations), sizes, dilations, heads, scale)[0]
 
 
-def _kept_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """`_window_leads`, whose dozens of launches would cost more than the attention, unless a compiler fuses them."""
+def _cached_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """Return `_window_leads` from a cache, because its dozens of launches would cost more than the attention.
+
+    Under `torch.compile`, which fuses those launches, the cache is not used.
+    """
     if torch.compiler.is_compiling() or type(qkv) is not Tensor:
         return _window_leads(qkv, sizes, dilations)
-    if len(_recent) > KEPT_SIZES:
+    if len(_recent) > MAX_CACHED_SIZES:
         _recent.clear()
     copies = _recent.setdefault((qkv.device, qkv.shape[1:3], *sizes, *dilations), {})
     if qkv.is_cuda and torch.cuda.is_current_stream_capturing():
         if not copies:
-            return _window_leads(qkv, sizes, dilations)  # has no values until the graph runs, so it cannot be kept
+            return _window_leads(qkv, sizes, dilations)  # has no values until the graph runs, so it cannot be cached
         leads = next(iter(copies.values()))  # any will do, because a capture first waits for every stream
         _captured.add(leads)
         return leads
@@ -52,7 +55,10 @@ def _kept_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> 
 
 
 def _window_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """(ranges × (H + W),): how many keys of its window lie before each row and each column."""
+    """Return, for each window size and each row and column, how many keys of its window lie before it.
+
+    The shape is (len(sizes) × (H + W),).
+    """
     leads = [
         (torch.arange(length, device=qkv.device) - window_starts(length, size, dilations[i], qkv.device))
         // dilations[i]
@@ -63,29 +69,30 @@ def _window_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -
 
 
 def _strip_table(qkv: Tensor, biases: list[Tensor], sizes: list[int], heads: int) -> Tensor:
-    most = max(sizes)
-    entries = most * (most + SIDE - 1) * (2 * most - 1) * SIDE
-    # fp16 serves bf16 too: a bias needs no range, and keeps three more bits.
+    """Return the position biases laid out as the strip table that `attention_kernels.py` describes."""
+    max_size = max(sizes)
+    entries = max_size * (max_size + SIDE - 1) * (2 * max_size - 1) * SIDE
+    # bf16 inputs get an fp16 table too: a bias does not need bf16's range, and fp16 has three more bits of precision.
     table = qkv.new_empty(heads, entries, dtype=torch.float32 if qkv.dtype == torch.float32 else torch.float16)
     grid = (triton.cdiv(entries, TABLE_BLOCK), heads // len(sizes))
-    launch(kernels.strip_table, grid, table, tuple(b.contiguous() for b in biases), tuple(sizes), most, TABLE_BLOCK)
+    launch(kernels.strip_table, grid, table, tuple(b.contiguous() for b in biases), tuple(sizes), max_size, TABLE_BLOCK)
     return table
 
 
 def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The grid, and the arguments that all three kernels take."""
+    """Return the launch grid, and the keyword arguments that all three kernels take."""
     batch, height, width, channels = qkv.shape
     rows, columns = (max(d * triton.cdiv(length, d * SIDE) for d in dilations) for length in (height, width))
     dim, tensor_cores = channels // (3 * heads), has_tensor_cores(qkv.device)
     padded = max(16, triton.next_power_of_2(dim))
-    # Wider values take fewer at a time, to stay in registers and within the shared memory of the smallest GPUs.
+    # Wider heads and dtypes take fewer rows per step, to fit in registers and in the smallest GPUs' shared memory.
     step = (8 if padded < 64 else 4) // (1 if tensor_cores and qkv.dtype != torch.float32 else 2)
     return (columns * heads, rows, batch), {
         "height": height,
         "width": width,
         "SIZES": tuple(sizes),
         "DILATIONS": tuple(dilations),
-        "MOST": max(sizes),
+        "MAX_SIZE": max(sizes),
         "HEADS": heads,
         "DIM": dim,
         "PADDED": padded,
@@ -96,7 +103,7 @@ def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tu
     }
 
 
-def _results(qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, heads: int, scale: Any) -> Any:
+def _empty_outputs(qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, heads: int, scale: Any) -> Any:
     pixels = qkv.shape[:3]
     return qkv.new_empty(*pixels, qkv.shape[3] // 3), qkv.new_empty(*pixels, heads, dtype=torch.float32)
 
@@ -104,23 +111,23 @@ def _results(qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, h
 SETTINGS = "Tensor[] biases, Tensor leads, int[] sizes, int[] dilations, int heads, float scale"
 
 
-@operator(f"attention(Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)", _results)
+@operator(f"attention(Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)", _empty_outputs)
 def _attend(
     qkv: Tensor, biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     if heads % len(sizes) or qkv.shape[3] % (3 * heads):
-        raise ValueError(f"{heads} heads in {len(sizes)} ranges do not fit {qkv.shape[3]} channels of q, k and v")
+        raise ValueError(f"{heads} heads in {len(sizes)} groups do not fit {qkv.shape[3]} channels of q, k and v")
     shapes = [(heads // len(sizes), 2 * size - 1, 2 * size - 1) for size in sizes]
     if biases and [bias.shape for bias in biases] != shapes:
-        raise ValueError(f"position biases do not fit the ranges {sizes}, which need the shapes {shapes}")
-    out, log_sums = _results(qkv, biases, leads, sizes, dilations, heads, scale)
+        raise ValueError(f"position biases do not fit the window sizes {sizes}, which need the shapes {shapes}")
+    out, log_sums = _empty_outputs(qkv, biases, leads, sizes, dilations, heads, scale)
     grid, shared = _plan(qkv, sizes, dilations, heads)
     table = _strip_table(qkv, biases, sizes, heads)
     launch(kernels.forward, grid, qkv.contiguous(), table, leads, out, log_sums, scale, **shared)
     return out, log_sums
 
 
-def _gradients(
+def _empty_gradients(
     d_out: Any, out: Any, log_sums: Any, qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: Any, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     span = 2 * max(sizes) - 1
@@ -129,16 +136,16 @@ def _gradients(
 
 @operator(
     f"attention_backward(Tensor d_out, Tensor out, Tensor log_sums, Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)",
-    _gradients,
+    _empty_gradients,
 )
 def _attend_backward(
     d_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor,
     biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradients of qkv and of every head's bias, the latter in a corner of a table for the largest range."""
-    d_qkv, d_bias = _gradients(d_out, out, log_sums, qkv, biases, leads, sizes, dilations)
+    """Return the gradients of qkv and of each head's bias, which fills a corner of a table for the largest window."""
+    d_qkv, d_bias = _empty_gradients(d_out, out, log_sums, qkv, biases, leads, sizes, dilations)
     grid, shared = _plan(qkv, sizes, dilations, heads)
-    # With a copy for each program, no order of additions depends on which program runs first.
+    # In deterministic mode each program has its own copy, so the sums do not depend on which program runs first.
     copies = grid[0] // heads * grid[1] * grid[2] if torch.are_deterministic_algorithms_enabled() else SHARED_COPIES
     parts = d_bias.new_zeros(copies if biases else 0, *d_bias.shape)
     inputs = (qkv.contiguous(), _strip_table(qkv, biases, sizes, heads), leads)

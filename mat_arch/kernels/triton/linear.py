@@ -1,4 +1,4 @@
-"""A linear layer over the last axis with LayerNorm before it or a residual after it, in one pass over the features.
+"""A linear layer over the last axis, fused with LayerNorm before it or a residual after it into one kernel.
 
 The weights are read as they are stored and rounded in the kernel, so autocast launches no casts. The backward pass
 leaves its matrix products to cuBLAS.
@@ -16,20 +16,20 @@ from torch import Tensor, nn
 
 from mat_arch.kernels.triton.runtime import differentiable, dot, has_tensor_cores, inline, launch, operator, saturate
 
-BLOCK = tl.constexpr(64)  # of rows and of outputs
-NORM_BLOCK = 4096  # values in a program of LayerNorm's backward pass
+BLOCK = tl.constexpr(64)  # rows, and outputs, that a program computes at a time
+NORM_BLOCK = 4096  # values per program in LayerNorm's backward pass
 
 
 @inline
 def _load(matrix, first, exist, COLUMNS: tl.constexpr, STEP: tl.constexpr):
-    """`STEP` columns from the rows that `matrix` points to, padded with zeros."""
+    """Load `STEP` columns, starting at `first`, from the rows that `matrix` points to, padded with zeros."""
     column = first + tl.arange(0, STEP)[None, :]
     return tl.load(matrix + column, exist & (column < COLUMNS), 0.0)
 
 
 @inline
 def _statistics(x, exist, eps, INPUTS: tl.constexpr, STEP: tl.constexpr):
-    """Each row's mean and reciprocal deviation. If one step covers the inputs, they are loaded only once."""
+    """Return each row's mean and 1 / standard deviation. If one step covers the inputs, they are loaded only once."""
     mean = tl.zeros([BLOCK], tl.float32)
     for first in range(0, INPUTS, STEP):
         mean += tl.sum(_load(x, first, exist, INPUTS, STEP).to(tl.float32), 1) * (1 / INPUTS)
@@ -43,7 +43,7 @@ def _statistics(x, exist, eps, INPUTS: tl.constexpr, STEP: tl.constexpr):
 
 @inline
 def _operand(x, first, exist, gain, shift, statistics, INPUTS: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr):
-    """A block of inputs, normalised if there is a `gain`."""
+    """Load a block of inputs as `DTYPE`, and apply LayerNorm to it if there is a `gain`."""
     values = _load(x, first, exist, INPUTS, STEP)
     if gain is not None:
         mean, inverse = statistics
@@ -57,7 +57,7 @@ def linear_forward(
     x, weight, bias, gain, shift, residual, out, eps, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, DTYPE: tl.constexpr, TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
-    """A program has a block of rows, and goes through the blocks of outputs."""
+    """Compute residual + linear(norm(x)). Each program takes a block of rows, and loops over blocks of outputs."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     exist = row < rows
     x += row * INPUTS
@@ -87,7 +87,7 @@ def norm_backward(
     d_normed, x, gain, shift, normed, d_x, parts, eps, rows,
     INPUTS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Writes LayerNorm's result again, the gradient of x, and this program's part of those of gain and shift."""
+    """Write LayerNorm's recomputed output, the gradient of x, and this program's sums for those of gain and shift."""
     program, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     row = program * ROWS + tl.arange(0, ROWS)[:, None]
     place, inside = row * INPUTS + column, (row < rows) & (column < INPUTS)
@@ -111,7 +111,7 @@ def norm_backward(
 def linear(
     x: Tensor, layer: Any, dtype: torch.dtype, norm: nn.LayerNorm | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """residual + layer(norm(x)) for a linear layer or a 1 × 1 convolution, with its product in `dtype`.
+    """Return residual + layer(norm(x)) for a linear layer or a 1 × 1 convolution, multiplying in `dtype`.
 
     The result has the residual's dtype if there is one, else `dtype`.
     """
@@ -119,18 +119,20 @@ def linear(
     return _linear(x, layer.weight.flatten(1), layer.bias, gain, shift, residual, eps, dtype)
 
 
-def _result(x: Tensor, weight: Tensor, bias: Any, gain: Any, shift: Any, residual: Any, eps: Any, dtype: Any) -> Tensor:
+def _empty_output(
+    x: Tensor, weight: Tensor, bias: Any, gain: Any, shift: Any, residual: Any, eps: Any, dtype: Any
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype if residual is None else residual.dtype)
 
 
 @operator(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift, Tensor? residual, float eps, "
     "ScalarType dtype) -> Tensor",
-    _result,
+    _empty_output,
 )
 def _linear(*arguments: Any) -> Tensor:
     *tensors, eps, dtype = arguments
-    out = _result(*arguments)
+    out = _empty_output(*arguments)
     outputs, inputs = tensors[1].shape
     shapes = [(*out.shape[:-1], inputs), (outputs, inputs), (outputs,), (inputs,), (inputs,), out.shape]
     if any(tensor is not None and tensor.shape != shapes[i] for i, tensor in enumerate(tensors)):
@@ -146,16 +148,16 @@ def _linear(*arguments: Any) -> Tensor:
     return out
 
 
-def _norm_gradients(d_normed: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_norm_outputs(d_normed: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     return d_normed.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(2, x.shape[1], dtype=torch.float32)
 
 
 @operator(
     "norm_backward(Tensor d_normed, Tensor x, Tensor gain, Tensor shift, float eps) -> (Tensor, Tensor, Tensor)",
-    _norm_gradients,
+    _empty_norm_outputs,
 )
 def _norm_backward(d_normed: Tensor, x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, ...]:
-    normed, d_x, d_affine = _norm_gradients(d_normed, x)
+    normed, d_x, d_affine = _empty_norm_outputs(d_normed, x)
     rows, inputs = x.shape
     padded = triton.next_power_of_2(inputs)
     block = max(1, NORM_BLOCK // padded)
@@ -171,7 +173,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    """Autograd gives each gradient the dtype of its input."""
+    """Return the gradients of `_linear`'s inputs. Autograd casts each to the dtype of its input."""
     x, weight, gain, shift = ctx.saved_tensors
     inputs, d_product = x.flatten(0, -2), d_out.flatten(0, -2).to(ctx.dtype)
     d_x, d_gain, d_shift = d_product @ weight.to(ctx.dtype), None, None

@@ -1,4 +1,4 @@
-"""What all the kernels share: launching, matrix products, rounding, and their registration with torch."""
+"""Helpers that all the kernels share: launching, matrix products, rounding, and registration with torch."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton import knobs  # before Triton 3.4 an ImportError, which the dispatch reports
+from triton import knobs  # raises ImportError before Triton 3.4, which `dispatch.py` reports
 
 INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 FP16_MAX = tl.constexpr(65504.0)
 
-if INTERPRETED:  # Outside debug mode its overflow checks report nothing, and take a third of the time.
+if INTERPRETED:  # Outside debug mode, the interpreter's overflow checks report nothing, and take a third of the time.
     from triton.runtime.interpreter import interpreter_builder
 
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
@@ -26,12 +26,12 @@ _library = torch.library.Library("mat_arch_triton", "DEF")
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call. Given `triton.jit`, the interpreter would set itself up again in each call."""
+    """Decorate a helper that kernels call. The interpreter skips `triton.jit`, which repeats its setup on each call."""
     return function if INTERPRETED else triton.jit(function)
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Make a function a torch operator. `fake` allocates its results, which is all that `torch.compile` sees of it."""
+    """Return a decorator that registers a torch operator. `fake` allocates its outputs, for `torch.compile`."""
 
     def register(function: Callable[..., Any]) -> Any:
         name = _library.define(schema)
@@ -43,7 +43,10 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
 
 
 def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
-    """Give an operator its backward pass. Torch would differentiate that again as if its kernels were constants."""
+    """Register an operator's backward pass.
+
+    Second derivatives raise an error, because torch would otherwise treat the backward kernels' outputs as constants.
+    """
 
     def once(ctx: Any, *gradients: Any) -> Any:
         if torch.is_grad_enabled():
@@ -54,6 +57,7 @@ def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..
 
 
 def on(device: torch.device) -> Any:
+    """Return a context manager that makes `device` the current GPU, and does nothing for a CPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -65,7 +69,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: 
 
 @cache
 def has_tensor_cores(device: torch.device) -> bool:
-    """Whether Triton multiplies matrices on tensor cores there, as it does from Ampere on."""
+    """Return whether Triton multiplies matrices on tensor cores on `device`, as it does from Ampere on."""
     if INTERPRETED:
         return True
     with on(device):
@@ -75,7 +79,7 @@ def has_tensor_cores(device: torch.device) -> bool:
 
 @inline
 def dot(a, b, total, TENSOR_CORES: tl.constexpr):
-    """`total` + a @ b in fp32. Three TF32 products stand for one in fp32, and are as exact."""
+    """Return total + a @ b in fp32. For fp32 inputs, tensor cores use three TF32 products, which are as accurate."""
     if not TENSOR_CORES or INTERPRETED:  # the interpreter cannot multiply bf16
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     elif a.dtype == tl.float32:
@@ -87,7 +91,7 @@ def dot(a, b, total, TENSOR_CORES: tl.constexpr):
 
 @inline
 def saturate(x, dtype: tl.constexpr):
-    """`x` as `dtype`, stopping at fp16's largest value. Not for gradients: a loss scaler must see their overflow."""
+    """Cast `x` to `dtype`, clamping to fp16's finite range. Not for gradients: a loss scaler must see them overflow."""
     if dtype == tl.float16 and x.dtype != tl.float16:
         x = tl.clamp(x.to(tl.float32), -FP16_MAX, FP16_MAX, propagate_nan=tl.PropagateNan.ALL)
     return x.to(dtype)

@@ -12,16 +12,16 @@ from mat_arch.kernels.triton import attention_ops
 from mat_arch.kernels.triton.layers import attention_block, star_block
 from mat_arch.kernels.triton.runtime import on
 
-# For ‖error‖ / ‖value‖. Rounding leaves half of these or less, and a wrong index leaves about 1.
+# Limits on ‖error‖ / ‖value‖. Rounding causes half of these or less, and a wrong index causes about 1.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
-# MAT-light's head size, a dense and a dilated range, and whole and partial tiles.
+# The check covers MAT-light's head size, a dense and a dilated window, and complete and partial tiles.
 PIXELS, DILATIONS, HEAD_DIM = (1, 7, 11), [1, 2], 10
 HEADS, WINDOW_SIZES, DEPTHWISE_SIZES = 2, [5, 3], [1, 3]
 
 
 class FusedMAB(MAB):
-    """A MAB on the kernels, without asking the dispatcher, which is waiting for this check."""
+    """A MAB that calls the kernels directly, because the dispatcher is waiting for this check."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = attention_block(x.permute(0, 3, 1, 2), self.norm1, self.attn)
@@ -64,10 +64,10 @@ def _find_failure(
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the check would fail, and be remembered
         raise RuntimeError(f"MAT checks its kernels at first use: call it once in {dtype} before you capture a graph")
     try:
-        # A thread of its own has none of the caller's modes: inference, autocast, checkpointing or tracing.
+        # A new thread has none of the caller's modes: inference, autocast, checkpointing or tracing.
         with ThreadPoolExecutor(1) as thread:
             errors = thread.submit(compare).result()
-    except Exception as error:  # whatever a compiler or a driver that we never saw may raise
+    except Exception as error:  # an untested compiler or driver may raise anything
         return f"in {dtype} its kernels fail to build or run ({type(error).__name__}: {error})"
     for name, size in errors.items():
         # The user may have let cuBLAS use TF32, which has the precision of fp16.
@@ -79,9 +79,9 @@ def _find_failure(
 def relative_errors(
     plain: nn.Module, fast: nn.Module, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
 ) -> dict[str, float]:
-    """How far the result and each gradient of `fast`, under autocast, are from those of `plain`, on seeded noise.
+    """Return the relative error of the output and each gradient of `fast`, under autocast, against `plain`.
 
-    `plain` runs in fp64 on the CPU, out of reach of TF32 and of whatever may be wrong with the device.
+    The input is seeded noise. `plain` runs in fp64 on the CPU, so neither TF32 nor a faulty device can affect it.
     """
     expected = results(randomise(plain).double(), noise(shape).double(), torch.float64)
     found = results(randomise(fast).to(device), noise(shape).to(device), dtype)
@@ -89,7 +89,7 @@ def relative_errors(
 
 
 def results(module: nn.Module, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The result, and the gradients of its product with noise."""
+    """Return the module's output, and the gradients of its dot product with seeded noise, by name."""
     leaves = {"input": x.requires_grad_(), **dict(module.named_parameters())}
     with torch.autocast(x.device.type, dtype, enabled=dtype.itemsize == 2):
         y = module(x)
@@ -99,7 +99,7 @@ def results(module: nn.Module, x: Tensor, dtype: torch.dtype) -> dict[str, Tenso
 
 
 def randomise(module: nn.Module) -> nn.Module:
-    """Give `module` seeded weights on the CPU, large enough that every layer shows in its result."""
+    """Give `module` seeded weights on the CPU, large enough that every layer affects its output."""
     state = {
         name: noise(value.shape, seed=2 + i) / (1 if "rpb" in name else value[0].numel() ** 0.5)
         for i, (name, value) in enumerate(module.state_dict().items())

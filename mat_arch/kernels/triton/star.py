@@ -1,8 +1,8 @@
-"""The middle of MSConvStar in one pass: the depth-wise convolutions, their residual, GELU and the gate.
+"""The middle of MSConvStar in one kernel: the depth-wise convolutions, their residual, GELU and the gate.
 
-Features are (B, H, W, groups × WIDTH). `taps` is (rows, WIDTH): for each group in turn, size² rows of weights and a row
-of biases. A program has 8 rows × 16 columns of pixels and 32 channels. It keeps a tensor for each row, so that a row
-that it has loaded serves every output row within reach.
+Features are (B, H, W, groups × WIDTH). `taps` is (rows, WIDTH): each group has size² rows of weights and then a row of
+biases. Each program takes 8 rows × 16 columns of pixels and 32 channels. It keeps one tensor for each row, so that a
+loaded row is reused by every output row that needs it.
 """
 
 # Triton reads a kernel's annotations as its own types.
@@ -26,7 +26,7 @@ CHANNELS = tl.constexpr(32)  # MAT-light's groups are 30 wide
 
 @inline
 def _locate(height, width, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
-    """The program's group, its channels in the group, its tile, and the number of that tile.
+    """Return the program's group, its channels in the group, its tile, and the index of that tile.
 
     A tile is (top row, columns, their pixels in that row, height, width).
     Grid: (tile columns × blocks of channels × groups, tile rows, images).
@@ -45,7 +45,10 @@ def _locate(height, width, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
 
 @inline
 def _row(features, channel, tile, down, right, STRIDE: tl.constexpr):
-    """Where the tile's top row is after a shift, and which of it is in the image, by one comparison for each load."""
+    """Return the addresses of the tile's top row after a shift, and a mask of those inside the image.
+
+    The mask costs only one comparison for each load.
+    """
     top, x, pixel, height, width = tile
     inside = (x + right).to(tl.uint32) < tl.where((top + down >= 0) & (top + down < height), width, 0).to(tl.uint32)
     return features + (pixel + right) * STRIDE + channel + down * width.to(tl.int64) * STRIDE, inside
@@ -53,7 +56,7 @@ def _row(features, channel, tile, down, right, STRIDE: tl.constexpr):
 
 @inline
 def _load_rows(features, channel, tile, right, HALO: tl.constexpr, STRIDE: tl.constexpr):
-    """The tile's rows and `HALO` more on either side, shifted to the right, with zeros outside the image."""
+    """Load the tile's rows and `HALO` more above and below, shifted by `right`, with zeros outside the image."""
     rows = ()
     for i in tl.static_range(ROWS + 2 * HALO):
         place, inside = _row(features, channel, tile, i - HALO, right, STRIDE)
@@ -69,7 +72,7 @@ def _store_row(features, channel, tile, down, value, STRIDE: tl.constexpr):
 
 @inline
 def _tap(taps, channel, Y: tl.constexpr, x, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """The weights at (Y, x), or the biases at (SIZE, 0). The residual is one more at the centre."""
+    """Load the weights at (Y, x), or the biases at (SIZE, 0). Adding 1 to the centre weight gives the residual."""
     weight = tl.load(taps + (Y * SIZE + x) * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
     if Y == SIZE // 2:
         weight += tl.where(x == SIZE // 2, 1.0, 0.0)
@@ -78,6 +81,7 @@ def _tap(taps, channel, Y: tl.constexpr, x, SIZE: tl.constexpr, WIDTH: tl.conste
 
 @inline
 def _filled(value):
+    """Return a tuple of `ROWS` rows filled with `value`."""
     rows = ()
     for _ in tl.static_range(ROWS):
         rows += (tl.zeros([COLUMNS, CHANNELS], tl.float32) + value,)
@@ -86,6 +90,7 @@ def _filled(value):
 
 @inline
 def _add_products(sums, weight, rows, FIRST: tl.constexpr):
+    """Return sums[i] + weight × rows[FIRST + i] for each row i of the tile."""
     added = ()
     for i in tl.static_range(ROWS):
         added += (sums[i] + weight * rows[FIRST + i],)
@@ -94,6 +99,7 @@ def _add_products(sums, weight, rows, FIRST: tl.constexpr):
 
 @inline
 def _convolve(hidden, taps, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """Return the tile's rows after one group's depth-wise convolution and its residual."""
     sums = _filled(_tap(taps, channel, SIZE, 0, SIZE, WIDTH))
     for x in range(SIZE):
         rows = _load_rows(hidden, channel, tile, x - SIZE // 2, SIZE // 2, STRIDE)
@@ -103,8 +109,8 @@ def _convolve(hidden, taps, channel, tile, SIZE: tl.constexpr, STRIDE: tl.conste
 
 
 @inline
-def _normal(x):
-    """The normal distribution's mass below x, within 1e-7 (Abramowitz and Stegun 26.2.17), and its density there.
+def _normal_cdf_pdf(x):
+    """Return the standard normal CDF at x, within 1e-7 (Abramowitz and Stegun 26.2.17), and the density at x.
 
     It takes a third of the instructions of `tl.erf`.
     """
@@ -119,6 +125,7 @@ def _gate(
     hidden, taps, d_out, out, channel, tile,
     PAIR: tl.constexpr, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """Compute `star_gate` for one pair of groups: one of gates and one of values."""
     OTHER: tl.constexpr = PAIR + len(SIZES) // 2
     HALF: tl.constexpr = len(SIZES) // 2 * WIDTH
     hidden += PAIR * WIDTH
@@ -128,17 +135,17 @@ def _gate(
     if d_out is not None:
         gradients = _load_rows(d_out + PAIR * WIDTH, channel, tile, 0, 0, HALF)
     for i in tl.static_range(ROWS):
-        below, density = _normal(gates[i])
+        cdf, density = _normal_cdf_pdf(gates[i])
         if d_out is None:
-            _store_row(out, channel, tile, i, saturate(gates[i] * below * values[i], out.dtype.element_ty), HALF)
+            _store_row(out, channel, tile, i, saturate(gates[i] * cdf * values[i], out.dtype.element_ty), HALF)
         else:
-            _store_row(out, channel, tile, i, gradients[i] * values[i] * (below + gates[i] * density), 2 * HALF)
-            _store_row(out + HALF, channel, tile, i, gradients[i] * gates[i] * below, 2 * HALF)
+            _store_row(out, channel, tile, i, gradients[i] * values[i] * (cdf + gates[i] * density), 2 * HALF)
+            _store_row(out + HALF, channel, tile, i, gradients[i] * gates[i] * cdf, 2 * HALF)
 
 
 @triton.jit(do_not_specialize=["height", "width"])
 def star_gate(hidden, taps, d_out, out, height, width, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr):
-    """Writes GELU(gate) × value or, given `d_out`, the gradients of the gate and the value after their convolutions."""
+    """Write GELU(gate) × value or, given `d_out`, the gradients of the gate and the value after their convolutions."""
     pair, channel, tile, _ = _locate(height, width, len(SIZES) // 2, WIDTH)
     for i in tl.static_range(len(SIZES) // 2):
         if pair == i:
@@ -154,7 +161,7 @@ def _store_sum(parts, channel, index, values, WIDTH: tl.constexpr):
 def _convolve_backward(
     hidden, taps, d_sums, d_hidden, parts, channel, tile, SIZE: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """One load of the shifted gradient serves the gradients of both the input and the tap."""
+    """Write the gradients of one group's input and taps. Each load of the shifted output gradient serves both."""
     inputs = _load_rows(hidden, channel, tile, 0, 0, STRIDE)
     sums = _filled(0.0)
     for x in range(SIZE):
@@ -177,7 +184,7 @@ def _convolve_backward(
 def star_taps_backward(
     hidden, taps, d_sums, d_hidden, parts, height, width, SIZES: tl.constexpr, FIRSTS: tl.constexpr, WIDTH: tl.constexpr
 ):  # fmt: skip
-    """Writes the gradient of `hidden`, and this tile's part of that of `taps`."""
+    """Write the gradient of `hidden`, and this tile's partial sum of the gradient of `taps`."""
     group, channel, tile, number = _locate(height, width, len(SIZES), WIDTH)
     parts += number * (FIRSTS[len(SIZES)] * WIDTH)
     for i in tl.static_range(len(SIZES)):
@@ -189,40 +196,43 @@ def star_taps_backward(
 
 
 def star(hidden: Tensor, layers: Sequence[nn.Conv2d]) -> Tensor:
-    """(B, H, W, C) to (B, H, W, C / 2), given the convolutions of an even number of equal groups."""
+    """Return GELU(gate) × value, from (B, H, W, C) to (B, H, W, C / 2).
+
+    `layers` are the depth-wise convolutions of an even number of groups of equal width.
+    """
     taps = torch.cat([rows for layer in layers for rows in (layer.weight.flatten(1).T, layer.bias[None])])  # type: ignore[index]
     return _star(hidden, taps, [layer.kernel_size[0] for layer in layers])
 
 
 def _launch(kernel: Any, groups: int, sizes: list[int], hidden: Tensor, *tensors: Tensor | None, warps: int) -> None:
     batch, height, width, channels = hidden.shape
-    share = channels // len(sizes)
+    group_width = channels // len(sizes)
     firsts = tuple(accumulate((size**2 + 1 for size in sizes), initial=0))
-    across = triton.cdiv(width, COLUMNS.value) * triton.cdiv(share, CHANNELS.value) * groups
+    across = triton.cdiv(width, COLUMNS.value) * triton.cdiv(group_width, CHANNELS.value) * groups
     grid = (across, triton.cdiv(height, ROWS.value), batch)
-    launch(kernel, grid, hidden, *tensors, height, width, tuple(sizes), firsts, share, num_warps=warps)
+    launch(kernel, grid, hidden, *tensors, height, width, tuple(sizes), firsts, group_width, num_warps=warps)
 
 
-def _result(hidden: Tensor, *rest: Any) -> Tensor:
+def _empty_output(hidden: Tensor, *rest: Any) -> Tensor:
     return hidden.new_empty(*hidden.shape[:3], hidden.shape[3] // 2)
 
 
-@operator("star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _result)
+@operator("star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _empty_output)
 def _star(hidden: Tensor, taps: Tensor, sizes: list[int]) -> Tensor:
     if taps.shape[0] != sum(size**2 + 1 for size in sizes) or taps.shape[1] * len(sizes) != hidden.shape[3]:
         raise ValueError(f"{len(sizes)} groups of {taps.shape[1]} filters do not fit {hidden.shape[3]} channels")
-    out = _result(hidden)
+    out = _empty_output(hidden)
     _launch(star_gate, len(sizes) // 2, sizes, hidden.contiguous(), taps.contiguous(), None, out, warps=8)
     return out
 
 
-def _gradients(d_out: Any, hidden: Tensor, taps: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _empty_gradients(d_out: Any, hidden: Tensor, taps: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), taps.new_empty(taps.shape, dtype=torch.float32)
 
 
-@operator("star_backward(Tensor d_out, Tensor hidden, Tensor taps, int[] sizes) -> (Tensor, Tensor)", _gradients)
+@operator("star_backward(Tensor d_out, Tensor hidden, Tensor taps, int[] sizes) -> (Tensor, Tensor)", _empty_gradients)
 def _star_backward(d_out: Tensor, hidden: Tensor, taps: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    d_hidden, d_taps = _gradients(d_out, hidden, taps)
+    d_hidden, d_taps = _empty_gradients(d_out, hidden, taps)
     tiles = len(hidden) * triton.cdiv(hidden.shape[1], ROWS.value) * triton.cdiv(hidden.shape[2], COLUMNS.value)
     inputs = (hidden.contiguous(), taps.contiguous())
     d_sums, parts = torch.empty_like(d_hidden), d_taps.new_empty(tiles, *taps.shape)
