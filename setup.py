@@ -7,7 +7,7 @@ OPTIONS = ["mat_arch.options", *(f"mat_arch.options.{name}" for name in find_nam
 
 setup(
     name="mat_arch",
-    version="0.3.0",
+    version="0.4.0",
     description="The Multi-Range Attention Transformer for image super-resolution, as a BasicSR plugin",
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",

@@ -26,9 +26,9 @@ from skimage import data
 
 from benchmarks.upscale import psnr, rgb
 from mat_arch.images.finding import find_images
-from mat_arch.images.resize import trim
+from mat_arch.images.resize import mod_crop
 from mat_arch.upscale import main as upscale
-from mat_arch.utils.tables import as_text
+from mat_arch.utils.tables import format_table
 
 Method = Callable[[list[Path]], list[np.ndarray]]  # From LR files to RGB results.
 
@@ -129,7 +129,7 @@ def load_lpips() -> Callable[[np.ndarray, np.ndarray], float]:
 
 def score(args: argparse.Namespace, methods: dict[str, Method], scratch: Path) -> None:
     """Print each method's PSNR gain over bicubic by kind, how often it loses to bicubic, and its LPIPS."""
-    originals = [np.ascontiguousarray(trim(rgb(path), args.scale)) for path in find_images(args.path)]
+    originals = [np.ascontiguousarray(mod_crop(rgb(path), args.scale)) for path in find_images(args.path)]
     distance = load_lpips() if args.lpips else None
     scores = {name: np.empty((len(KINDS), len(originals))) for name in methods}
     distances: dict[str, list[float]] = {name: [] for name in methods}
@@ -147,7 +147,7 @@ def score(args: argparse.Namespace, methods: dict[str, Method], scratch: Path) -
     summaries[f"Worse than bicubic, of {scores['Bicubic'].size}"] = lambda name: str((gains[name] < 0).sum())
     if distance:
         summaries["LPIPS"] = lambda name: f"{np.mean(distances[name]):.3f}"
-    print(as_text([{"": label} | {name: cell(name) for name in methods} for label, cell in summaries.items()]))
+    print(format_table([{"": label} | {name: cell(name) for name in methods} for label, cell in summaries.items()]))
 
 
 def sheet(args: argparse.Namespace, methods: dict[str, Method], scratch: Path, rows: list = SHEET) -> None:
@@ -156,7 +156,7 @@ def sheet(args: argparse.Namespace, methods: dict[str, Method], scratch: Path, r
     width, height = zoom * DETAIL + gap, zoom * DETAIL + caption
     picture = Image.new("RGB", (width * (len(methods) + 1) - gap, height * len(rows)), "white")
     for row, (photograph, label, top, left) in enumerate(rows):
-        original = np.ascontiguousarray(trim(np.array(Image.fromarray(photograph()).convert("RGB")), args.scale))
+        original = np.ascontiguousarray(mod_crop(np.array(Image.fromarray(photograph()).convert("RGB")), args.scale))
         file = write_input(original, KINDS[label], args.scale, scratch / str(row))
         results = {name: method([file])[0] for name, method in methods.items()}
         panels = {f"{name}, {psnr(image, original, args.scale):.2f} dB": image for name, image in results.items()}

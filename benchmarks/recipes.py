@@ -18,7 +18,7 @@ from mat_arch.analyze.report import Report
 from mat_arch.config.reading import read_options
 from mat_arch.images.finding import find_images
 from mat_arch.images.layout import benchmark_folders
-from mat_arch.utils.tables import Row, as_text
+from mat_arch.utils.tables import Row, format_table
 
 
 def mean_psnr(upscaler, data: Path, scale: int) -> float:
@@ -72,7 +72,7 @@ def main() -> None:
     curves = {label: curve(run, args.data) for label, run in zip(labels, args.runs, strict=True)}
     bicubic = {data.name: mean_psnr(upscale_bicubic, data, scale) for data in args.data}
     rows = [{"run": label, **row} for label in curves for row in curves[label]]
-    print(as_text(rows))
+    print(format_table(rows))
     Report(rows, lambda figure: draw(curves, bicubic, figure)).save(args.out)
 
 

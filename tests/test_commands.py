@@ -1,4 +1,4 @@
-"""What all commands share: an example in the help, and a cure for a broken installation."""
+"""What all commands share: an example in the help, and a fix for a broken installation."""
 
 import os
 import runpy
@@ -36,11 +36,11 @@ def test_the_help_has_an_example(command, monkeypatch, capsys):
         ("prepare benchmark a b", NO_LIBGL),
     ],
 )
-def test_a_broken_installation_names_its_cure(tmp_path, command, fault):
-    module, error, cure = fault
+def test_a_broken_installation_names_its_fix(tmp_path, command, fault):
+    module, error, fix = fault
     (tmp_path / f"{module}.py").write_text(f"raise {error}")
     (tmp_path / "a.yml").write_text("scale: 2")
     words = f"mat_arch.{command}".split()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     done = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 1 and cure in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 1 and fix in done.stderr and "Traceback" not in done.stderr, done.stderr

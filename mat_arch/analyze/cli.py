@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mat_arch.errors import exit_on_input_error
-from mat_arch.utils.parsers import job_parsers
-from mat_arch.utils.tables import as_text
+from mat_arch.utils.parsers import subcommand_parsers
+from mat_arch.utils.tables import format_table
 
 if TYPE_CHECKING:
     from mat_arch.analyze.report import Report
@@ -37,7 +37,7 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser, (complexity, lam, erf, compare) = job_parsers("analyze", __doc__, _JOBS)
+    parser, (complexity, lam, erf, compare) = subcommand_parsers("analyze", __doc__, _JOBS)
     add = complexity.add_argument
     add("-opt", "--opt", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="option files")
     add("--sizes", type=_size, nargs="+", default=[(1280, 720)], metavar="WxH", help="output sizes; default: 1280x720")
@@ -85,6 +85,6 @@ def main(argv: list[str] | None = None) -> None:
 
         check_output(picture, args.overwrite or not args.out)
         report = _analyze(args)
-        print(as_text(report.rows))
+        print(format_table(report.rows))
         report.save(picture)
     print(f"Wrote {picture} and {picture.with_suffix('.csv')}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mat_arch.errors import InputError
 from mat_arch.images.reading import read_bgr
-from mat_arch.images.resize import downscale, trim
+from mat_arch.images.resize import downscale, mod_crop
 
 
 def read_pair(path: Path, scale: int, min_side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -21,7 +21,7 @@ def read_pair(path: Path, scale: int, min_side: int) -> tuple[np.ndarray, np.nda
             f"{path} is {image.shape[1]} × {image.shape[0]}, and an LR side of {min_side} pixels at ×{scale} needs "
             f"{min_side * scale}. Give a larger image, or a smaller --size where the command has one."
         )
-    high = np.ascontiguousarray(trim(image, scale)[..., ::-1])
+    high = np.ascontiguousarray(mod_crop(image, scale)[..., ::-1])
     return high, downscale(high, scale)
 
 

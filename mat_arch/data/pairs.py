@@ -11,7 +11,7 @@ from mat_arch.data.stores import Store, open_store
 from mat_arch.errors import InputError
 from mat_arch.images.headers import Size
 from mat_arch.images.lmdb_layout import read_lines
-from mat_arch.images.resize import trim
+from mat_arch.images.resize import mod_crop
 
 
 class HRImages:
@@ -34,7 +34,7 @@ class HRImages:
 
     def read_gt(self, name: str) -> np.ndarray:
         """Return the HR image as (H, W, 3) uint8 BGR, trimmed at the bottom and right to a multiple of the scale."""
-        return trim(self.gt.image(name), self.scale)
+        return mod_crop(self.gt.image(name), self.scale)
 
 
 class UnpairedImages(HRImages):
@@ -93,7 +93,7 @@ class Pairs(HRImages):
         gt, lq = self.gt.image(name), self.lq.image(self.lq_names[name])
         if problem := self._size_problem(name, gt.shape[:2], lq.shape[:2]):
             raise InputError(problem)
-        return trim(gt, self.scale), lq
+        return mod_crop(gt, self.scale), lq
 
     def headers_agree(self, name: str) -> bool:
         """Return whether the pair looks valid from its headers. If not, `read_pair` decides."""

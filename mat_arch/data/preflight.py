@@ -8,7 +8,7 @@ from mat_arch.data.hold_out import HELD_OUT, MIN_SOURCES
 from mat_arch.data.pairs import Pairs, UnpairedImages, open_images
 from mat_arch.errors import InputError
 from mat_arch.images.layout import prepare_command
-from mat_arch.images.lmdb_layout import INDEX
+from mat_arch.images.lmdb_layout import META_INFO
 
 _OUR_TYPES = ("MATPairedDataset", "MATDegradedDataset")
 
@@ -54,8 +54,8 @@ def _describe_missing(key: str, dataset: Options) -> str | None:
     for root in (roots := _roots(dataset)):
         if not root.is_dir():
             cause = "is not a folder" if root.exists() else "does not exist"
-        elif (root / "data.mdb").exists() and not (root / INDEX).exists():
-            cause = f"is unfinished (it has no {INDEX})"
+        elif (root / "data.mdb").exists() and not (root / META_INFO).exists():
+            cause = f"is unfinished (it has no {META_INFO})"
         else:
             continue
         if command := prepare_command(roots, dataset["scale"]):

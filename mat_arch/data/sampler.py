@@ -32,22 +32,22 @@ class SampleError(InputError):
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """How an iteration's `batch` is shared among processes. A forward pass takes `per_pass` samples."""
+    """How an iteration's `batch` is shared among processes. A forward pass takes `micro_batch` samples."""
 
     seed: int
     batch: int
-    per_pass: int
+    micro_batch: int
     rank: int
     world_size: int
 
     @classmethod
     def from_options(cls, opt: Options) -> "BatchPlan":
-        per_pass = opt["datasets"]["train"]["batch_size_per_gpu"] * max(opt["num_gpu"], 1)
+        micro_batch = opt["datasets"]["train"]["batch_size_per_gpu"] * max(opt["num_gpu"], 1)
         world_size = opt["world_size"]
-        batch = opt["train"].get("effective_batch", per_pass * world_size)
+        batch = opt["train"].get("effective_batch", micro_batch * world_size)
         if batch < world_size:
             raise InputError(f"train.effective_batch is {batch}. Make it at least the {world_size} processes.")
-        return cls(opt["manual_seed"], batch, per_pass, opt["rank"], world_size)
+        return cls(opt["manual_seed"], batch, micro_batch, opt["rank"], world_size)
 
     @property
     def weight(self) -> float:

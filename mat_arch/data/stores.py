@@ -15,7 +15,7 @@ from mat_arch.errors import InputError
 from mat_arch.images import headers
 from mat_arch.images.finding import find_images
 from mat_arch.images.headers import Size
-from mat_arch.images.lmdb_layout import INDEX, damaged_lmdb, open_lmdb, read_index
+from mat_arch.images.lmdb_layout import META_INFO, damaged_lmdb_error, open_lmdb, read_index
 from mat_arch.images.reading import read_bgr
 
 # lmdb refuses to open a database twice in a process, forked workers included. Readers take no lock, so they can share.
@@ -88,7 +88,7 @@ class LmdbStore(Store):
             with open_lmdb(self.root, readonly=True, lock=False) as environment, environment.begin() as transaction:
                 keys = {key.decode("ascii", "replace") for key in transaction.cursor().iternext(values=False)}
             if absent := self._sizes.keys() - keys:
-                raise damaged_lmdb(self.root, f"{INDEX} lists {min(absent)}, which it does not hold")
+                raise damaged_lmdb_error(self.root, f"{META_INFO} lists {min(absent)}, which it does not hold")
             client = _lmdb_clients[status.st_dev, status.st_ino] = FileClient("lmdb", db_paths=[self.root])
         return client
 
@@ -105,7 +105,7 @@ class LmdbStore(Store):
         except lmdb.MapResizedError:
             raise InputError(f"{self.root} has grown since it was opened. Let `prepare` end, and run again.") from None
         except lmdb.Error as error:
-            raise damaged_lmdb(self.root, error) from None
+            raise damaged_lmdb_error(self.root, error) from None
 
     def peek_size(self, name: str) -> Size | None:
         return self._sizes[name]

@@ -6,7 +6,7 @@ from pathlib import Path
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.weights import locate
-from mat_arch.weights.checkpoints import ENTRIES, write_checkpoint, write_safetensors
+from mat_arch.weights.checkpoints import PARAM_KEYS, write_checkpoint, write_safetensors
 from mat_arch.weights.fitting import load
 from mat_arch.weights.shapes import config_from_shapes
 
@@ -52,6 +52,6 @@ def _export_pth(net: MAT, output: Path) -> str:
     state, published = net.state_dict(), False
     with suppress(KeyError):
         published = MAT(**config_from_shapes(state), backend="torch").config == net.config
-    write_checkpoint(output, dict.fromkeys(ENTRIES, state), None if published else net.config)
+    write_checkpoint(output, dict.fromkeys(PARAM_KEYS, state), None if published else net.config)
     note = "" if published else ". The configuration is stored too, as it cannot be inferred from the shapes"
     return f"×{net.upscale}, as params and params_ema{note}"

@@ -20,7 +20,7 @@ from torch.onnx.ops import symbolic
 
 from mat_arch.archs.mat_arch import MA, MAT, multi_range_attention
 from mat_arch.utils.files import atomic_write
-from mat_arch.weights.checkpoints import STAMP
+from mat_arch.weights.checkpoints import METADATA_KEY
 
 OPSET = 18  # The oldest that torch's exporter writes.
 DOMAIN = "mat_arch"  # The ONNX domain of the placeholders. None is left in the file.
@@ -95,4 +95,4 @@ def _set_metadata(model: onnx.ModelProto, net: MAT) -> None:
     model.ClearField("opset_import")
     model.opset_import.append(onnx.helper.make_opsetid("", OPSET))
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)  # So that older runtimes open it.
-    onnx.helper.set_model_props(model, {STAMP: json.dumps(net.config)})
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(net.config)})

@@ -10,7 +10,7 @@ import lmdb
 from mat_arch.errors import InputError
 from mat_arch.images.headers import Size
 
-INDEX = "meta_info.txt"
+META_INFO = "meta_info.txt"
 _INDEX_LINE = re.compile(r"(.+)\.\w+\s+\((\d+),\s*(\d+)[\d,\s]*\).*")
 
 
@@ -24,12 +24,12 @@ def open_lmdb(root: Path, **flags: Any) -> lmdb.Environment:
     try:
         environment = lmdb.open(os.fspath(root), **flags)
     except lmdb.InvalidError as error:
-        raise damaged_lmdb(root, error) from None
+        raise damaged_lmdb_error(root, error) from None
     except lmdb.Error as error:
         raise InputError(f"{root} cannot be opened as an LMDB: {error}") from None
     if (root / "data.mdb").stat().st_size < required_size(environment):
         environment.close()
-        raise damaged_lmdb(root, "data.mdb is cut short")
+        raise damaged_lmdb_error(root, "data.mdb is cut short")
     return environment
 
 
@@ -41,9 +41,9 @@ def required_size(environment: lmdb.Environment) -> int:
 def read_index(root: Path) -> dict[str, Size]:
     """Return the image size for each key in meta_info.txt, whose lines look like `0001_s001.png (480,480,3) 1`."""
     sizes = {}
-    for line in read_lines(root / INDEX):
+    for line in read_lines(root / META_INFO):
         if not (match := _INDEX_LINE.fullmatch(line)):
-            raise damaged_lmdb(root, f"{INDEX} has the line {line!r}")
+            raise damaged_lmdb_error(root, f"{META_INFO} has the line {line!r}")
         sizes[match[1]] = int(match[2]), int(match[3])
     return sizes
 
@@ -52,5 +52,5 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]
 
 
-def damaged_lmdb(root: Path, cause: object) -> InputError:
+def damaged_lmdb_error(root: Path, cause: object) -> InputError:
     return InputError(f"{root} is damaged ({cause}). Copy it again, or delete it and prepare it again.")

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 _BAND = 16  # Output rows at a time, so that their float64 source stays in the cache.
 
 
-def trim(image: np.ndarray, multiple: int) -> np.ndarray:
+def mod_crop(image: np.ndarray, multiple: int) -> np.ndarray:
     """Crop `image` at the bottom and right so that both sides are divisible by `multiple`."""
     return image[: image.shape[0] // multiple * multiple, : image.shape[1] // multiple * multiple]
 

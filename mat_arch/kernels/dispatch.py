@@ -2,8 +2,8 @@
 
 A back end is a module in this package that exports
 
-- `device_refusal(device)` and `refusal(dtype, head_dim, biased)`, which return why it cannot run, or None;
-- optionally, `trial(device, dtype, head_dim, biased)`, which finds that out by running its kernels in `dtype`. It is
+- `check_device(device)` and `check_input(dtype, head_dim, biased)`, which return why it cannot run, or None;
+- optionally, `run_self_check(device, dtype, head_dim, biased)`, which finds that out by running its kernels in `dtype`. It is
   called once with a `head_dim` of None, and then once for each head size;
 - `attention`, with the arguments of `multi_range_attention` in the arch file;
 - optionally, fused layers on (B, C, H, W) tensors of any strides: `attention_block(x, norm, attn)`,
@@ -36,7 +36,7 @@ _warned: set[str] = set()
 
 @constant_under_compile
 def _ask_once(name: str, warn: bool, question: str, device: torch.device, *details: Any) -> str | None:
-    """Call a back end's `device_refusal` or `trial`, and cache the answer, because it may compile and run kernels."""
+    """Call a back end's `check_device` or `run_self_check`, and cache the answer, because it may compile and run kernels."""
     key = (name, device, *details)
     if key not in _refusals:
         try:
@@ -78,14 +78,18 @@ def _refusal(name: str, warn: bool, x: Tensor, head_dim: int | None, biased: boo
         return "it takes a number for attention's scale, and not a tensor"
     if forward_ad._current_level >= 0:
         return "it has no forward-mode derivatives"
-    reason = _ask_once(name, warn, "device_refusal", x.device) or _module(name).refusal(x.dtype, head_dim or 1, biased)
-    if reason or not hasattr(_module(name), "trial"):
+    reason = _ask_once(name, warn, "check_device", x.device) or _module(name).check_input(
+        x.dtype, head_dim or 1, biased
+    )
+    if reason or not hasattr(_module(name), "run_self_check"):
         return reason
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-    reason = _ask_once(name, warn, "trial", x.device, dtype, None, False)
+    reason = _ask_once(name, warn, "run_self_check", x.device, dtype, None, False)
     if reason or head_dim is None:
         return reason
-    return _ask_once(name, warn, "trial", x.device, dtype, index(head_dim), biased)  # not symbolic, under a compiler
+    return _ask_once(
+        name, warn, "run_self_check", x.device, dtype, index(head_dim), biased
+    )  # not symbolic, under a compiler
 
 
 def _has_own_attention(ops: Any) -> bool:

@@ -15,12 +15,12 @@ from torch.nn import functional as F
 HAS_BIAS = hasattr(functional, "na2d_qk")
 
 
-def device_refusal(device: torch.device) -> str | None:
+def check_device(device: torch.device) -> str | None:
     """Return why this back end cannot run on `device`, or None if it can."""
     return None if device.type in ("cpu", "cuda") else f"NATTEN does not run on {device}"
 
 
-def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+def check_input(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
     """Return why this back end cannot take such an input, or None if it can."""
     if biased and not HAS_BIAS:
         return f"NATTEN {natten.__version__} has no position bias: install 0.17, or set rel_pos_bias: false"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
-from mat_arch.utils.tables import as_text, write_csv
+from mat_arch.utils.tables import format_table, write_csv
 
 Scores = list[tuple[str, dict[str, float]]]  # (image name, {metric: value}) for each image.
 
@@ -18,7 +18,7 @@ def score_table(datasets: dict[str, Scores], heading: str = "Dataset") -> str:
     for name, scores in datasets.items():
         cells = {metric.upper(): f"{mean:.4f}" for metric, mean in mean_scores(scores).items()}
         rows.append({heading: name, "Images": len(scores), **cells})
-    return as_text(rows)
+    return format_table(rows)
 
 
 def write_scores(path: Path, datasets: dict[str, Scores]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from mat_arch.errors import InputError
 from mat_arch.images.finding import find_images, require_images
 from mat_arch.images.layout import SCALES, benchmark_folders
-from mat_arch.images.resize import downscale, trim
+from mat_arch.images.resize import downscale, mod_crop
 from mat_arch.images.writing import encode_png
 from mat_arch.prepare.sources import in_parallel, read_source
 from mat_arch.utils.files import atomic_write
@@ -25,7 +25,7 @@ def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -
     def convert(name: str) -> None:
         image = read_source(files[name], max(folders))
         for scale, (gt, lq) in folders.items():
-            trimmed = trim(image, scale)
+            trimmed = mod_crop(image, scale)
             for folder, version in (gt, trimmed), (lq, downscale(trimmed, scale)):
                 with atomic_write(staging / folder.name / name) as file:
                     file.write(encode_png(version))

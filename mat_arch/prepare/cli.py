@@ -6,7 +6,7 @@ from pathlib import Path
 from mat_arch.config.shipped import copy_options
 from mat_arch.errors import exit_on_input_error
 from mat_arch.images.layout import SCALES
-from mat_arch.utils.parsers import job_parsers
+from mat_arch.utils.parsers import subcommand_parsers
 
 _JOBS = {
     "train": (
@@ -23,7 +23,7 @@ _JOBS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser, (train, benchmark, open_set, options) = job_parsers("prepare", __doc__, _JOBS)
+    parser, (train, benchmark, open_set, options) = subcommand_parsers("prepare", __doc__, _JOBS)
     for command, count, choices in (train, "+", SCALES), (benchmark, None, None):
         command.add_argument("source", metavar="HR_DIR", type=Path, nargs=count, help="a folder of HR images")
         command.add_argument("--scale", type=int, nargs="+", default=SCALES, choices=choices, help="default: 2 3 4")

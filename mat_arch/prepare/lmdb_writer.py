@@ -8,7 +8,7 @@ import lmdb
 
 from mat_arch.errors import InputError
 from mat_arch.images.headers import png_shape
-from mat_arch.images.lmdb_layout import INDEX, open_lmdb, required_size, source_of
+from mat_arch.images.lmdb_layout import META_INFO, open_lmdb, required_size, source_of
 from mat_arch.utils.files import atomic_write
 
 
@@ -36,7 +36,7 @@ class LmdbWriter:
         data, length = self.root / "data.mdb", required_size(self._environment)
         if data.stat().st_size < length:
             os.truncate(data, length)
-        with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / INDEX) as index:
+        with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / META_INFO) as index:
             for key, crop in transaction.cursor():
                 index.write(b"%b.png (%d,%d,%d) 1\n" % (bytes(key), *png_shape(crop)))
         return self._environment.stat()["entries"]

@@ -15,8 +15,8 @@ from mat_arch.errors import InputError
 from mat_arch.images.finding import find_images, require_images
 from mat_arch.images.headers import peek_size
 from mat_arch.images.layout import SCALES, training_lmdb
-from mat_arch.images.lmdb_layout import INDEX, read_index, source_of
-from mat_arch.images.resize import downscale, trim
+from mat_arch.images.lmdb_layout import META_INFO, read_index, source_of
+from mat_arch.images.resize import downscale, mod_crop
 from mat_arch.images.writing import encode_png
 from mat_arch.prepare.lmdb_writer import LmdbWriter
 from mat_arch.prepare.sources import in_parallel, read_source
@@ -39,7 +39,9 @@ def write_training_set(
     roots = {scale: training_lmdb(out, scale) for scale in (1, *SCALES)}
     roots = {scale: root for scale, root in roots.items() if scale in (1, *scales) or root.exists()}
     for root in roots.values():
-        if (root / INDEX).exists() and (foreign := [key for key in read_index(root) if source_of(key) not in names]):
+        if (root / META_INFO).exists() and (
+            foreign := [key for key in read_index(root) if source_of(key) not in names]
+        ):
             raise InputError(
                 f"{root} was made from other images, such as {foreign[0]}. To add to it, give its HR folders too. "
                 "To replace it, delete the set's .lmdb folders first. Or choose another OUT."
@@ -84,7 +86,7 @@ def _name_with_checksum(file: Path) -> str:
 
 def _encode_crops(file: Path, scales: list[int]) -> dict[int, list[bytes]]:
     """Return the PNG crops for each scale. The image is resized before it is cropped, to avoid border effects."""
-    image = trim(read_source(file, MULTIPLE), MULTIPLE)
+    image = mod_crop(read_source(file, MULTIPLE), MULTIPLE)
     corners = crop_corners(image)
     crops = {}
     for scale in scales:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def launched(opt: Options, launcher: str) -> Iterator[None]:
+def init_distributed(opt: Options, launcher: str) -> Iterator[None]:
     """Initialise the process group if the run is distributed. Set `num_gpu`, `dist`, `rank` and `world_size` in opt."""
     gpu_count = torch.cuda.device_count()
     opt["num_gpu"] = gpu_count if opt["num_gpu"] == "auto" else min(opt["num_gpu"], gpu_count)

@@ -18,7 +18,7 @@ from mat_arch.data.hold_out import HELD_OUT
 from mat_arch.data.preflight import check_datasets
 from mat_arch.errors import InputError
 from mat_arch.metrics.scores import score_table, write_scores
-from mat_arch.runner.launch import broadcast, launched
+from mat_arch.runner.launch import broadcast, init_distributed
 from mat_arch.runner.patches import run_pipeline
 from mat_arch.runner.resume import lock_run_dir
 from mat_arch.runner.training import TrainingRun
@@ -32,7 +32,7 @@ def train(arguments: Namespace) -> str:
     opt = for_basicsr(resolved, is_train=True) | {"auto_resume": arguments.auto_resume}
     notes = substitute_types(opt) + check_datasets(opt)
     root = Path(opt["path"]["experiments_root"])
-    with launched(opt, arguments.launcher), lock_run_dir(root, opt["rank"]), ExitStack() as cleanup:
+    with init_distributed(opt, arguments.launcher), lock_run_dir(root, opt["rank"]), ExitStack() as cleanup:
         run = TrainingRun(opt, net, notes, cleanup)
         resolved["manual_seed"] = opt["manual_seed"]
         if uses_our_model(opt):
@@ -48,8 +48,8 @@ def train(arguments: Namespace) -> str:
                 create_train_val_dataloader=run.build_loaders,
                 MessageLogger=run.begin,
             )
-        if run.stop.number:  # The signal came in the last iteration or validation.
-            sys.exit(128 + run.stop.number)
+        if run.stop.signal_number:  # The signal came in the last iteration or validation.
+            sys.exit(128 + run.stop.signal_number)
         if HELD_OUT not in getattr(run.model, "scores", {}) or "pretrain_network_g" not in resolved["path"]:
             return ""
         start = build_model(opt | {"is_train": False, "path": {"param_key_g": "params"} | resolved["path"]})
@@ -83,7 +83,7 @@ def test(arguments: Namespace) -> str:
         models.append(build_model(opt))
         return models[0]
 
-    with launched(opt, arguments.launcher), lock_run_dir(root, opt["rank"]):
+    with init_distributed(opt, arguments.launcher), lock_run_dir(root, opt["rank"]):
         run_pipeline("test", parse_options=lambda *_, **__: (opt, arguments), build_model=build_and_keep_model)
     scores = getattr(models[0], "scores", None)
     if opt["rank"] or not scores or "metrics" not in opt["val"]:

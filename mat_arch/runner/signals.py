@@ -20,14 +20,14 @@ def ignore_stop_signals(worker: int) -> None:
 
 
 class StopRequest:
-    """Records a request to stop. `number` is the first stop signal that this process received, or 0."""
+    """Records a request to stop. `signal_number` is the first stop signal that this process received, or 0."""
 
     def __init__(self) -> None:
-        self.number = 0
+        self.signal_number = 0
         self._received_at = 0.0
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def catch_signals(self) -> Iterator[None]:
         """Catch the stop signals within this context, except those that are already ignored, as under nohup."""
         caught = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, self._on_signal) for number in caught}
@@ -38,18 +38,18 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, _: object) -> None:
-        if not self.number:
-            self.number, self._received_at = number, time.monotonic()
+        if not self.signal_number:
+            self.signal_number, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._received_at + _REPEAT_SECONDS:
             raise KeyboardInterrupt
 
-    def agreed(self, iteration: int) -> int:
+    def poll_all_ranks(self, iteration: int) -> int:
         """Return the signal that any rank received, or 0. All ranks must call this, and get the same result."""
         if not dist.is_initialized():
-            return self.number
+            return self.signal_number
         on_gpu = dist.get_backend() == "nccl"
         if on_gpu and iteration % _GPU_POLL_INTERVAL:
             return 0
-        number = torch.tensor([self.number], device="cuda" if on_gpu else "cpu")
+        number = torch.tensor([self.signal_number], device="cuda" if on_gpu else "cpu")
         dist.all_reduce(number, dist.ReduceOp.MAX)
         return int(number)

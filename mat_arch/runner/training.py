@@ -69,7 +69,7 @@ class TrainingRun:
         loader = build_train_loader(dataset, plan, range(self.start + 1, total + 1), opt, ignore_stop_signals)
         benchmarks = [options for key, options in opt["datasets"].items() if key != "train"]
         self.val_loaders = [build_dataloader(build_dataset(options), options) for options in benchmarks]
-        passes = -(-plan.batch // (plan.per_pass * plan.world_size))
+        passes = -(-plan.batch // (plan.micro_batch * plan.world_size))
         logger.info(
             f"{total:,} iterations on {self._samples:,} images. Effective batch: {plan.batch} (devices: "
             f"{plan.world_size * max(opt['num_gpu'], 1)} {'GPU' if opt['num_gpu'] else 'CPU'}, accumulated passes: "
@@ -84,12 +84,12 @@ class TrainingRun:
         """Build the model through BasicSR's registry, and wrap it so that this run sees every iteration."""
         broadcast(None)  # No rank may write into a folder that rank 0 has yet to archive.
         self.model = build_model(opt)
-        self.model.interrupted = lambda: bool(self.stop.number)  # MATModel then cuts a validation short.
+        self.model.interrupted = lambda: bool(self.stop.signal_number)  # MATModel then cuts a validation short.
         return MonitoredModel(self)
 
     def begin(self, opt: Options, start: int, tb_logger: Any) -> Progress:
         """Start listening for signals and showing progress. Return the object that writes the log's lines."""
-        self._cleanup.enter_context(self.stop.listening())
+        self._cleanup.enter_context(self.stop.catch_signals())
         self.progress = Progress(opt, start, tb_logger, self._epoch_at, self._cleanup)
         if self.state and (start % opt["val"]["val_freq"] == 0 or start == self.state.get("total_iter")):
             # BasicSR saves and then validates, so a state lacks the scores of its own iteration.
@@ -99,7 +99,7 @@ class TrainingRun:
 
     def before_iteration(self, iteration: int) -> None:
         """Save and exit if a signal has arrived. By now the previous iteration is logged, saved and validated."""
-        if iteration > self.start + 1 and (number := self.stop.agreed(self.iteration)):
+        if iteration > self.start + 1 and (number := self.stop.poll_all_ranks(self.iteration)):
             self._save()
             broadcast(None)  # A launcher may kill every rank as soon as one has ended.
             sys.exit(128 + number)

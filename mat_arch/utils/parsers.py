@@ -10,7 +10,7 @@ def command_parser(command: str, description: str | None, *examples: str) -> Arg
     return ArgumentParser(program, description=description, **_examples_epilog(program, *examples))
 
 
-def job_parsers(
+def subcommand_parsers(
     command: str, description: str | None, jobs: dict[str, tuple[str, str]]
 ) -> tuple[ArgumentParser, list[ArgumentParser]]:
     """Return a command's parser and its subparsers. `jobs` maps each subcommand to (what it writes, an example)."""

@@ -13,7 +13,7 @@ from mat_arch.utils.files import atomic_write
 Row = dict[str, Any]
 
 
-def as_text(rows: Sequence[Row]) -> str:
+def format_table(rows: Sequence[Row]) -> str:
     """Return `rows` as a plain table, with the first column aligned to the left and the others to the right."""
     cells = [{name: _format_cell(value) for name, value in row.items()} for row in rows]
     return tabulate(cells, "keys", "plain", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))

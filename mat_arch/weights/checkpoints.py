@@ -18,8 +18,8 @@ from mat_arch.utils.files import atomic_write
 from mat_arch.weights import NAMES_HINT, locate
 
 FORMAT_VERSION = 1
-ENTRIES = ("params_ema", "params")  # BasicSR's names, the preferred one first.
-STAMP = "mat_arch"  # The key of our JSON metadata, in a checkpoint or in a safetensors header.
+PARAM_KEYS = ("params_ema", "params")  # BasicSR's names, the preferred one first.
+METADATA_KEY = "mat_arch"  # The key of our JSON metadata, in a checkpoint or in a safetensors header.
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Added to keys by DDP and torch.compile.
 
 State = dict[str, torch.Tensor]
@@ -65,10 +65,10 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
     if not locate(path).is_file():
         raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
     content = read_file(locate(path))
-    config = _stored_config(path, content.pop(STAMP, None))
-    if key is not None and key not in (*content, *ENTRIES):
+    config = _stored_config(path, content.pop(METADATA_KEY, None))
+    if key is not None and key not in (*content, *PARAM_KEYS):
         raise InputError(f"{path}: has no entry {key!r}. Ask for 'params_ema' or 'params'.")
-    key = next((name for name in (key, *ENTRIES) if name in content), None)
+    key = next((name for name in (key, *PARAM_KEYS) if name in content), None)
     state = content if key is None else content[key]
     if not (state and isinstance(state, dict) and all(isinstance(value, torch.Tensor) for value in state.values())):
         raise InputError(
@@ -96,7 +96,7 @@ def _portable_state(state: State) -> State:
 
 
 def _metadata(config: Config) -> dict[str, str]:
-    return {STAMP: json.dumps({"format_version": FORMAT_VERSION, "config": config})}
+    return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "config": config})}
 
 
 def _stored_config(path: str | PathLike[str], metadata: str | None) -> Config | None:
@@ -113,7 +113,7 @@ def _stored_config(path: str | PathLike[str], metadata: str | None) -> Config | 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
-        metadata = {name: text for name, text in (file.metadata() or {}).items() if name == STAMP}
+        metadata = {name: text for name, text in (file.metadata() or {}).items() if name == METADATA_KEY}
         return {name: file.get_tensor(name) for name in file.keys()} | metadata  # noqa: SIM118 (not a dict)
 
 

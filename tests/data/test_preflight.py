@@ -117,7 +117,7 @@ def test_a_header_that_misleads_is_no_reason_to_refuse(folders):
     assert check(*folders) == []
 
 
-def test_a_sound_training_set_is_not_decoded(folders, lmdbs, monkeypatch):
+def test_a_valid_training_set_is_not_decoded(folders, lmdbs, monkeypatch):
     monkeypatch.delattr("mat_arch.images.reading.decode")
     assert check(*folders) == check(*lmdbs) == []
 

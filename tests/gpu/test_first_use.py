@@ -15,7 +15,7 @@ from tests.tiny import TINY
 def test_correct_kernels_pass_in_any_mode_and_draw_no_random_numbers(device):
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
-        assert backend.device_refusal(device) is None
+        assert backend.check_device(device) is None
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -27,7 +27,7 @@ def test_a_fault_in_the_bias_gradient_alone_is_found(device, monkeypatch):
         return d_qkv, d_bias.mT
 
     monkeypatch.setattr(attention_ops, "_attend_backward", transposed)
-    assert "gradient of attn.rpb.0 differs" in backend.device_refusal(device)
+    assert "gradient of attn.rpb.0 differs" in backend.check_device(device)
 
 
 def test_when_a_kernel_does_not_build_auto_warns_once_and_backend_triton_raises(device, monkeypatch):
@@ -96,11 +96,11 @@ def test_the_first_use_may_be_inside_a_compiled_graph(device, auto_and_plain):
 def test_a_first_use_during_a_graph_capture_raises_instead_of_rejecting_the_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="before you capture"):
-        backend.device_refusal(torch.device("cuda", 0))
+        backend.check_device(torch.device("cuda", 0))
 
 
 def test_refusals_name_the_cause():
-    assert "needs a CUDA GPU" in backend.device_refusal(torch.device("meta"))
-    assert "float64" in backend.refusal(torch.float64, 10, True)
-    assert "is 65" in backend.refusal(torch.float32, 65, True)
-    assert backend.refusal(torch.bfloat16, 64, False) is None
+    assert "needs a CUDA GPU" in backend.check_device(torch.device("meta"))
+    assert "float64" in backend.check_input(torch.float64, 10, True)
+    assert "is 65" in backend.check_input(torch.float32, 65, True)
+    assert backend.check_input(torch.bfloat16, 64, False) is None

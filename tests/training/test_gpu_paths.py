@@ -11,7 +11,7 @@ from torch.nn.parallel import DataParallel
 from mat_arch.data.sampler import BatchPlan, build_train_loader
 from mat_arch.errors import InputError
 from mat_arch.models.distributed import AutocastDataParallel
-from mat_arch.runner.launch import launched
+from mat_arch.runner.launch import init_distributed
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 TORCHRUN |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -29,7 +29,7 @@ def launch(monkeypatch):
         monkeypatch.setattr(dist, "init_process_group", chosen.append)
         for name in ("get_rank", "get_world_size", "destroy_process_group"):
             monkeypatch.setattr(dist, name, lambda: 1)
-        with launched({"num_gpu": "auto", "dist_params": {}} | opt, "none"):
+        with init_distributed({"num_gpu": "auto", "dist_params": {}} | opt, "none"):
             return chosen
 
     return launch

@@ -88,7 +88,7 @@ def test_a_mistyped_key_stops_the_command(tmp_path, train_file):
         ("train:total_iter", "has no `=`"),
     ],
 )
-def test_a_wrong_option_is_refused_with_its_cure(train_file, override, message):
+def test_a_wrong_option_is_refused_with_its_fix(train_file, override, message):
     with pytest.raises(InputError, match=message):
         check(train_file, override)
 

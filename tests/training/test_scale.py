@@ -104,9 +104,9 @@ def test_slurm_finds_its_first_node_through_scontrol(tmp_path, train_file, large
     assert_same_weights(first.checkpoint(), large.checkpoint(), atol=1e-6)
 
 
-@pytest.mark.parametrize(("launcher", "cure"), [("pytorch", "torchrun"), ("slurm", "srun")])
-def test_a_launcher_that_is_not_there_is_named(tmp_path, train_file, launcher, cure):
-    run(tmp_path, train_file, f"--launcher={launcher}").refused(cure)
+@pytest.mark.parametrize(("launcher", "fix"), [("pytorch", "torchrun"), ("slurm", "srun")])
+def test_a_launcher_that_is_not_there_is_named(tmp_path, train_file, launcher, fix):
+    run(tmp_path, train_file, f"--launcher={launcher}").refused(fix)
 
 
 def kill_tree(launcher):

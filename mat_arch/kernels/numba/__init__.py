@@ -11,12 +11,12 @@ from mat_arch.kernels.numba import ops
 from mat_arch.kernels.numba.simd import HAS_BF16
 
 
-def device_refusal(device: torch.device) -> str | None:
+def check_device(device: torch.device) -> str | None:
     """Return why this back end cannot run on `device`, or None if it can."""
     return None if device.type == "cpu" else f"it runs on a CPU, and the input is on {device}"
 
 
-def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+def check_input(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
     """Return why this back end cannot take such an input, or None if it can."""
     return "it computes in float32, and the input is float64" if dtype == torch.float64 else None
 

@@ -7,26 +7,35 @@ from mat_arch.kernels.triton.layers import attention_block, conv, local_block, s
 from mat_arch.kernels.triton.runtime import INTERPRETED
 from mat_arch.kernels.triton.self_check import HEAD_DIM, check_block, check_heads
 
-__all__ = ["attention", "attention_block", "conv", "device_refusal", "local_block", "refusal", "star_block", "trial"]
+__all__ = [
+    "attention",
+    "attention_block",
+    "check_device",
+    "check_input",
+    "conv",
+    "local_block",
+    "run_self_check",
+    "star_block",
+]
 
 MAX_HEAD_DIM = 64
 
 
-def device_refusal(device: torch.device) -> str | None:
+def check_device(device: torch.device) -> str | None:
     """Return why the kernels cannot be used on `device`, or None. This compiles and runs them to find out."""
     if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
         return f"it needs a CUDA GPU, and the input is on {device}: use auto, or set TRITON_INTERPRET=1 to test it"
     return check_block(device, torch.float32)
 
 
-def trial(device: torch.device, dtype: torch.dtype, head_dim: int | None, biased: bool) -> str | None:
-    """Return why the kernels fail in a case that `device_refusal` skips (half precision, or other heads), or None."""
+def run_self_check(device: torch.device, dtype: torch.dtype, head_dim: int | None, biased: bool) -> str | None:
+    """Return why the kernels fail in a case that `check_device` skips (half precision, or other heads), or None."""
     if head_dim is None:
         return None if dtype == torch.float32 else check_block(device, dtype)
     return None if (head_dim, biased) == (HEAD_DIM, True) else check_heads(device, dtype, head_dim, biased)
 
 
-def refusal(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
+def check_input(dtype: torch.dtype, head_dim: int, biased: bool) -> str | None:
     """Return why the kernels do not support this dtype or head size, or None if they do."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"it takes fp32, fp16 and bf16, and the input is {dtype}"

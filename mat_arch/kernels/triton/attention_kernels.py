@@ -31,7 +31,7 @@ def strip_table(table, biases, SIZES: tl.constexpr, MAX_SIZE: tl.constexpr, BLOC
 
     Grid: (blocks of one head's table, heads per window size).
     """
-    ENTRIES: tl.constexpr = MAX_SIZE * (MAX_SIZE + SIDE - 1) * (2 * MAX_SIZE - 1) * SIDE
+    PARAM_KEYS: tl.constexpr = MAX_SIZE * (MAX_SIZE + SIDE - 1) * (2 * MAX_SIZE - 1) * SIDE
     entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     head = tl.program_id(1)
     strip = entry // (SIDE * (2 * MAX_SIZE - 1))
@@ -46,7 +46,7 @@ def strip_table(table, biases, SIZES: tl.constexpr, MAX_SIZE: tl.constexpr, BLOC
             place = (head * span + row) * span + column - lead + SIZES[i] - 1
             bias = tl.load(biases[i] + place, inside, 0.0).to(tl.float32) * LOG2E
         bias = tl.where(inside, saturate(bias, table.dtype.element_ty), float("-inf"))
-        tl.store(table + (i * tl.num_programs(1) + head) * ENTRIES + entry, bias, entry < ENTRIES)
+        tl.store(table + (i * tl.num_programs(1) + head) * PARAM_KEYS + entry, bias, entry < PARAM_KEYS)
 
 
 @inline
