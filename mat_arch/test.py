@@ -1,7 +1,6 @@
 """Evaluate weights on benchmarks with BasicSR. The results go to results/<name> under the working directory."""
 
-from mat_arch.errors import exit_on_input_error
-from mat_arch.runner.arguments import parse_arguments
+from mat_arch.runner.cli import run_command
 
 _EXAMPLES = (
     "-opt options/test/MAT_light_x4_shipped.yml",
@@ -10,12 +9,7 @@ _EXAMPLES = (
 
 
 def main() -> None:
-    arguments = parse_arguments("test", __doc__, *_EXAMPLES)
-    with exit_on_input_error():
-        from mat_arch.runner.pipelines import test
-
-        if table := test(arguments):
-            print(table)
+    run_command("test", __doc__, *_EXAMPLES)
 
 
 if __name__ == "__main__":

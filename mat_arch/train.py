@@ -3,8 +3,7 @@
 For several GPUs, start it with `torchrun --nproc_per_node N -m mat_arch.train`.
 """
 
-from mat_arch.errors import exit_on_input_error
-from mat_arch.runner.arguments import parse_arguments
+from mat_arch.runner.cli import run_command
 
 _EXAMPLES = (
     "-opt options/train/MAT_light_x2.yml --auto_resume",
@@ -13,12 +12,7 @@ _EXAMPLES = (
 
 
 def main() -> None:
-    arguments = parse_arguments("train", __doc__, *_EXAMPLES)
-    with exit_on_input_error():
-        from mat_arch.runner.pipelines import train
-
-        if table := train(arguments):
-            print(table)
+    run_command("train", __doc__, *_EXAMPLES)
 
 
 if __name__ == "__main__":

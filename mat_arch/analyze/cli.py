@@ -4,14 +4,10 @@ import argparse
 import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mat_arch.errors import exit_on_input_error
 from mat_arch.utils.parsers import subcommand_parsers
 from mat_arch.utils.tables import format_table
-
-if TYPE_CHECKING:
-    from mat_arch.analyze.report import Report
 
 _JOBS = {
     "complexity": (
@@ -64,27 +60,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _analyze(args: argparse.Namespace) -> "Report":
-    from mat_arch.analyze import compare, complexity, erf, lam, models
-
-    if args.job == "complexity":
-        return complexity.complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
-    loaded = models.load_trained(args.models, args.labels)
-    if args.job == "lam":
-        return lam.lam(loaded, args.image, args.patch, args.size)
-    if args.job == "erf":
-        return erf.erf(loaded, args.images, args.size)
-    return compare.compare(loaded, args.image, args.region)
-
-
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     picture = args.out or Path("results", "analyze", f"{args.job}.png")
     with exit_on_input_error():
+        from mat_arch.analyze import compare, complexity, erf, lam
+        from mat_arch.analyze.models import load_trained
         from mat_arch.analyze.report import check_output
 
         check_output(picture, args.overwrite or not args.out)
-        report = _analyze(args)
+        if args.job == "complexity":
+            report = complexity.complexity(args.opt, args.sizes, args.runs, args.precision, args.force_yml, args.labels)
+        elif args.job == "lam":
+            report = lam.lam(load_trained(args.models, args.labels), args.image, args.patch, args.size)
+        elif args.job == "erf":
+            report = erf.erf(load_trained(args.models, args.labels), args.images, args.size)
+        else:
+            report = compare.compare(load_trained(args.models, args.labels), args.image, args.region)
         print(format_table(report.rows))
         report.save(picture)
     print(f"Wrote {picture} and {picture.with_suffix('.csv')}")

@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mat_arch.config import schema
 from mat_arch.config.components import OUR_NETWORKS, build_network
 from mat_arch.config.reading import read_options
-from mat_arch.config.validation import Options, validate
+from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 from mat_arch.utils.devices import best_device
 from mat_arch.weights.fitting import fitted_weights, load
@@ -48,9 +47,7 @@ class AnalyzedModel(nn.Module):
 def build_untrained(path: Path, opt: Options) -> AnalyzedModel:
     """Build the `network_g` of `opt` without loading weights. `path` is the option file that `opt` was read from."""
     try:
-        described = validate(schema.Network, opt, allow_unknown=True)
-        scale, keys = described.scale, described.network_g
-        net = build_network(keys, scale)
+        net, keys = build_network(opt), opt["network_g"]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     ours = keys["type"] in OUR_NETWORKS
@@ -58,7 +55,7 @@ def build_untrained(path: Path, opt: Options) -> AnalyzedModel:
         net.self_ensemble = True  # type: ignore[assignment]
     channels = keys.get("num_in_ch") or keys.get("in_chans") or 3
     window = 1 if ours else keys.get("window_size") or getattr(net, "window_size", None) or 1
-    return AnalyzedModel(opt.get("name") or path.stem, net, scale, channels, window)
+    return AnalyzedModel(opt.get("name") or path.stem, net, int(opt["scale"]), channels, window)
 
 
 def load_trained(sources: Sequence[str], labels: Sequence[str] | None = None) -> list[AnalyzedModel]:

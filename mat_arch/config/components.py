@@ -26,18 +26,19 @@ def find_component(where: str, name: Any, choices: Choices) -> Callable[..., Any
     return found
 
 
-def check_component(where: str, section: Any, choices: Choices, supplied: Collection[str] = ()) -> Callable[..., Any]:
+def check_component(
+    where: str, section: Any, choices: Choices, passed_by_us: Collection[str] = ()
+) -> Callable[..., Any]:
     """Check a section's keys against the signature of its `type`, convert them in place, and return that type.
 
-    `supplied` names the parameters that the program passes itself.
+    `passed_by_us` names the parameters that do not come from the file.
     """
-    converted = validate(schema.Component, _with_lists(section), where, allow_unknown=True)
-    section |= converted.to_options()
+    section |= validate(schema.Component, section, where, allow_unknown=True).to_options()
     found = find_component(f"{where}.type", section.get("type"), choices)
     parameters = inspect.signature(found).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    defaults = {each.name: each.default for each in named if each.name not in supplied}
-    known = {"type", *defaults, *(["better"] if "img" in supplied else [])}
+    defaults = {each.name: each.default for each in named if each.name not in passed_by_us}
+    known = {"type", *defaults, *(["better"] if "img" in passed_by_us else [])}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     for key in [key for key in section if key not in known]:
         if section[key] is None:  # A null removes a key of another type, from `base` or under `--force_yml`.
@@ -52,16 +53,6 @@ def check_component(where: str, section: Any, choices: Choices, supplied: Collec
             kind = "true or false" if isinstance(default, bool) else "a number"
             raise InputError(f"{where}.{key} is {section[key]!r}. Make it {kind}.")
     return found
-
-
-def _with_lists(section: Any) -> Any:
-    """Return `section` with a single number turned into a list wherever a schedule takes a list."""
-    if not isinstance(section, dict):
-        return section
-    lists = ("milestones", "restarts", "periods")
-    return {
-        key: [value] if key in lists and isinstance(value, int | float) else value for key, value in section.items()
-    }
 
 
 def build_or_raise(where: str, build: Callable[[], Any]) -> Any:
@@ -79,15 +70,16 @@ def arguments_of(section: Options) -> Options:
     return {key: value for key, value in section.items() if key != "type"}
 
 
-def build_network(section: Options, scale: int) -> nn.Module:
-    """Check `network_g` and build it, untrained. MAT's `upscale` defaults to `scale`."""
+def build_network(opt: Options) -> nn.Module:
+    """Check `network_g`, complete it in place, and build it untrained. MAT's `upscale` defaults to `scale`."""
     from basicsr.utils.registry import ARCH_REGISTRY  # Here, because `analyze` needs BasicSR only for option files.
 
+    scale, section = validate(schema.Network, opt, allow_unknown=True).scale, opt["network_g"]
     network = check_component("network_g", section, ARCH_REGISTRY)
     if section["type"] in OUR_NETWORKS and section.get("upscale") is None:
         section["upscale"] = scale
     if section.get("upscale", scale) != scale:
-        raise InputError(f"network_g.upscale is {section['upscale']!r}, but scale is {scale}. Make them equal.")
+        raise InputError(f"upscale is {section['upscale']!r}, but scale is {scale}. Make scale and network_g agree.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.meshgrid")  # SwinIR's, which the user can do nothing about.
         return build_or_raise("network_g", lambda: network(**arguments_of(section)))

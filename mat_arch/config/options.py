@@ -136,7 +136,7 @@ def _check_metrics(val: Options, is_train: bool) -> None:
 
 def _check_network(opt: Options) -> nn.Module:
     section = opt["network_g"]
-    net = components.build_network(section, opt["scale"])
+    net = components.build_network(opt)
     if section["type"] in components.OUR_NETWORKS:
         section |= getattr(net, "config", {})
         for key, dataset in opt["datasets"].items():
@@ -161,6 +161,8 @@ def _check_training(opt: Options, net: nn.Module) -> None:
         loss = check_component("train.pixel_opt", train["pixel_opt"], LOSS_REGISTRY)
         build_or_raise("train.pixel_opt", lambda: loss(**components.arguments_of(train["pixel_opt"])))
     if not uses_our_model(opt):
+        if "effective_batch" in train:
+            raise InputError(f"`effective_batch` needs MATModel, which {opt['model_type']} is not. Remove it.")
         return
     if "pixel_opt" not in train and "perceptual_opt" not in train:
         raise InputError("train.pixel_opt is missing, so there is no loss. Add `pixel_opt: {type: L1Loss}`.")

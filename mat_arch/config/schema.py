@@ -1,10 +1,9 @@
 """The keys that an option file may have, with the type and default of each. docs/options.md says what they do."""
 
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeFloat, PositiveInt, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, ValidationInfo, model_validator
 
 from mat_arch.config.validation import Options, Section, rule
 
@@ -17,11 +16,13 @@ Whole = Annotated[int, rule("a whole number, at least 0", lambda count: count >=
 Positive = Annotated[float, rule("a positive number", lambda value: value > 0)]
 Precision = Annotated[Literal["fp32", "tf32", "bf16", "fp16"], rule("one of fp32, tf32, bf16, fp16")]
 Mapping = Annotated[Options, rule("a section of indented `key: value` lines")]
+Seed = Annotated[int, rule("a whole number from 0 to 2147483647", lambda seed: 0 <= seed < 2**31)]
+Iterations = Annotated[list[Whole], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 Probability = Annotated[float, rule("a number from 0 to 1", lambda share: 0 <= share <= 1)]
 
-# Pillow's filters, and `aliased`: bilinear without antialiasing, as OpenCV and GPUs resize by default.
-FILTERS = ("bicubic", "lanczos", "box", "nearest", "bilinear", "hamming", "aliased")
-CODECS = ("jpeg", "webp", "none")
+# The choices, with their default weights. These are Pillow's filters, and `aliased`: bilinear without antialiasing.
+FILTERS = {"bicubic": 18.0, "lanczos": 6, "box": 6, "nearest": 5, "bilinear": 2, "hamming": 1, "aliased": 2}
+CODECS = {"jpeg": 15.0, "webp": 4, "none": 1}
 
 
 def _range(lowest: int, highest: int) -> Any:
@@ -29,21 +30,19 @@ def _range(lowest: int, highest: int) -> Any:
     return rule(text, lambda ends: len(ends) == 2 and lowest <= ends[0] <= ends[1] <= highest)
 
 
-def _weights(names: tuple[str, ...]) -> Any:
+def _weights(names: Options) -> Any:
     text = f"weights for any of {', '.join(names)}, not all 0"
     return rule(text, lambda weights: weights.keys() <= set(names) and any(weights.values()))
 
 
 def _ascending(values: list[int]) -> bool:
-    return all(0 <= first <= second for first, second in pairwise([0, *values]))
+    return values == sorted(values) and 0 not in values[1:]
 
 
 class Degradation(Section):
     """A `_prob` is a probability, a pair is a range to draw from uniformly, and a mapping gives relative weights."""
 
-    resize: Annotated[dict[str, NonNegativeFloat], _weights(FILTERS)] = dict(
-        zip(FILTERS, (18, 6, 6, 5, 2, 1, 2), strict=True)
-    )
+    resize: Annotated[dict[str, NonNegativeFloat], _weights(FILTERS)] = FILTERS
     rendered_prob: Probability = 0.5
     clean_prob: Probability = 0.42
     blur_prob: Probability = 0.25
@@ -52,7 +51,7 @@ class Degradation(Section):
     noise_sigma: Annotated[list[float], _range(0, 255)] = [1, 12]
     grey_noise_prob: Probability = 0.35
     coarse_noise_prob: Probability = 0.2
-    compression: Annotated[dict[str, NonNegativeFloat], _weights(CODECS)] = {"jpeg": 15, "webp": 4, "none": 1}
+    compression: Annotated[dict[str, NonNegativeFloat], _weights(CODECS)] = CODECS
     jpeg_quality: Annotated[list[int], _range(1, 100)] = [30, 97]
     webp_quality: Annotated[list[int], _range(1, 100)] = [45, 95]
     chroma_subsampling_prob: Probability = 0.8
@@ -110,6 +109,8 @@ class PairedDataset(Dataset):
         scale = context["scale"]
         if self.dataroot_lq is None and not isinstance(self, DegradedDataset):
             raise ValueError(" has no `dataroot_lq`. Add it, or make LR images with `type: MATDegradedDataset`.")
+        if self.hold_out and not context["training"]:
+            raise ValueError(".hold_out belongs under datasets.train. Move it there.")
         if context["training"] and self.gt_size is None:
             raise ValueError(" has no `gt_size`. Add it to the option file.")
         if context["training"] and self.gt_size % scale:
@@ -188,9 +189,7 @@ class OptionFile(Network):
     name: Name
     model_type: Text = "SRModel"
     num_gpu: Annotated[Literal["auto"] | Whole, rule("auto or a whole number")] = "auto"
-    manual_seed: Annotated[int, rule("a whole number from 0 to 2147483647", lambda seed: 0 <= seed < 2**31)] | None = (
-        None
-    )
+    manual_seed: Seed | None = None
     channels_last: Flag = False
     find_unused_parameters: Flag = False
     datasets: Mapping
@@ -207,23 +206,12 @@ class Component(Section):
     better: Annotated[Literal["higher", "lower"], rule("higher or lower")] | None = None
     crop_border: Whole | None = None
     lr: Positive | None = None
-    milestones: (
-        Annotated[
-            list[PositiveInt], rule("an ascending list of iterations, with no commas inside a number", _ascending)
-        ]
-        | None
-    ) = None
-    restarts: Annotated[list[int], rule("an ascending list of iterations", _ascending)] | None = None
-    periods: Annotated[list[PositiveInt], rule("a list of numbers of iterations")] | None = None
+    milestones: Annotated[Iterations, rule("ascending, with no commas inside a number", _ascending)] | None = None
+    restarts: Annotated[Iterations, rule("an ascending list of iterations", _ascending)] | None = None
+    periods: Annotated[Iterations, rule("a list of numbers of iterations", all)] | None = None
 
 
-SECTIONS: dict[str, type[Section]] = {
-    "path": Paths,
-    "train": Train,
-    "val": Validation,
-    "logger": Logger,
-    "dist_params": DistParams,
-}
+SECTIONS: Options = {"path": Paths, "train": Train, "val": Validation, "logger": Logger, "dist_params": DistParams}
 # Where each key belongs, for the message about a misplaced one.
 HOMES = {
     key: " or ".join(f"{name}.{key}" for name, each in SECTIONS.items() if key in each.model_fields)

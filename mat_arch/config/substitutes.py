@@ -14,4 +14,9 @@ def substitute_types(opt: Options) -> list[str]:
         if section[key] in table:
             replaced.append(section[key])
             section[key] = table[section[key]]
-    return [f"Running {name} as {table[name]}." for name in dict.fromkeys(replaced)]
+    notes = [f"Running {name} as {table[name]}." for name in dict.fromkeys(replaced)]
+    if opt["model_type"] not in table.values():
+        notes.append(
+            f"Running {opt['model_type']} as it is. Its keys are unchecked, and only those that it reads count."
+        )
+    return notes

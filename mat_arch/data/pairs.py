@@ -19,36 +19,38 @@ class HRImages:
 
     def __init__(self, opt: Options) -> None:
         self.scale: int = opt["scale"]
-        self.patch_size: int = opt["gt_size"] if opt["phase"] == "train" else self.scale
+        self.patch_size: int = opt["gt_size"] if opt["phase"] == "train" or opt.get("hold_out") else self.scale
         self.gt = open_store(Path(opt["dataroot_gt"]))
         listing = opt.get("meta_info_file")
         self.all_names = _read_listing(Path(listing).expanduser(), self.gt) if listing else self.gt.names
         if not self.all_names:
             raise InputError(f"{listing or self.gt.root} has no images. Correct the path in the option file.")
-        training, self.held_out = split_names(self.all_names, opt.get("hold_out") or 0)
+        self.too_small = self._find_too_small()
+        usable = [name for name in self.all_names if name not in self.too_small]
+        if not usable:
+            raise InputError(
+                f"every image in {self.gt.root} has a side of fewer than {self.patch_size} pixels. Lower gt_size, or "
+                "add larger images."
+            )
+        training, self.held_out = split_names(usable, opt.get("hold_out") or 0)
         self.names = self.held_out if opt.get("hold_out") and opt["phase"] != "train" else training
+
+    def _find_too_small(self) -> set[str]:
+        """Return the images to leave out because they hold no patch."""
+        return {name for name in self.all_names if min(self.gt.size(name)) < self.patch_size}
 
     def paths(self, name: str) -> tuple[str, str]:
         """Return the paths of the HR and the LR image."""
         return self.gt.path(name), self.gt.path(name)
 
+    def check(self, name: str, decode: bool) -> None:
+        """Raise InputError for a bad image. Without `decode`, its header is trusted."""
+        if decode:
+            self.read_gt(name)
+
     def read_gt(self, name: str) -> np.ndarray:
         """Return the HR image as (H, W, 3) uint8 BGR, trimmed at the bottom and right to a multiple of the scale."""
         return mod_crop(self.gt.image(name), self.scale)
-
-
-class UnpairedImages(HRImages):
-    """HR images without LR ones. Those that are `too_small` for a patch are left out."""
-
-    def __init__(self, opt: Options) -> None:
-        super().__init__(opt)
-        self.too_small = {name for name in self.names if min(self.gt.size(name)) < self.patch_size}
-        self.names = [name for name in self.names if name not in self.too_small]
-        if self.too_small and not self.names:
-            raise InputError(
-                f"every image in {self.gt.root} has a side of fewer than {self.patch_size} pixels. Lower gt_size, or "
-                "add larger images."
-            )
 
 
 class Pairs(HRImages):
@@ -63,6 +65,9 @@ class Pairs(HRImages):
                 f"{self.lq.path(min(spare))} has no HR image in {self.gt.root} ({len(spare)} in all). "
                 "Add the HR image or remove the LR one."
             )
+
+    def _find_too_small(self) -> set[str]:
+        return set()
 
     def _match_names(self, template: str) -> dict[str, str]:
         """Map each HR name to its LR name, by `template` or by the endings of DIV2K and the benchmarks."""
@@ -95,10 +100,10 @@ class Pairs(HRImages):
             raise InputError(problem)
         return mod_crop(gt, self.scale), lq
 
-    def headers_agree(self, name: str) -> bool:
-        """Return whether the pair looks valid from its headers. If not, `read_pair` decides."""
+    def check(self, name: str, decode: bool) -> None:
         gt, lq = self.gt.peek_size(name), self.lq.peek_size(self.lq_names[name])
-        return gt is not None and lq is not None and not self._size_problem(name, gt, lq)
+        if decode or gt is None or lq is None or self._size_problem(name, gt, lq):  # Headers may mislead.
+            self.read_pair(name)
 
     def _size_problem(self, name: str, gt: Size, lq: Size) -> str | None:
         if (gt[0] // self.scale, gt[1] // self.scale) != lq:
@@ -115,9 +120,9 @@ class Pairs(HRImages):
         return None
 
 
-def open_images(opt: Options) -> Pairs | UnpairedImages:
+def open_images(opt: Options) -> HRImages:
     """Return the images of a `datasets` entry, which are pairs if it has `dataroot_lq`."""
-    return Pairs(opt) if opt.get("dataroot_lq") else UnpairedImages(opt)
+    return Pairs(opt) if opt.get("dataroot_lq") else HRImages(opt)
 
 
 def _read_listing(listing: Path, store: Store) -> list[str]:

@@ -1,11 +1,12 @@
 """Checks the files of our datasets, before a run creates anything."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from mat_arch.config.validation import Options
 from mat_arch.data.hold_out import HELD_OUT, MIN_SOURCES
-from mat_arch.data.pairs import Pairs, UnpairedImages, open_images
+from mat_arch.data.pairs import open_images
 from mat_arch.errors import InputError
 from mat_arch.images.layout import prepare_command
 from mat_arch.images.lmdb_layout import META_INFO
@@ -32,8 +33,12 @@ def check_datasets(opt: Options) -> list[str]:
     opt["datasets"] = {key: dataset for key, dataset in datasets.items() if key not in skipped}
     for key, dataset in ours.items():
         images = open_images(dataset)
-        _check_images(images, decode_all=dataset["phase"] != "train")
-        if isinstance(images, UnpairedImages) and images.too_small:
+        scored = images.held_out if key == "train" else images.names
+        with ThreadPoolExecutor() as pool:  # Only the images that are scored are few enough to decode.
+            list(pool.map(partial(images.check, decode=True), scored))
+        for name in images.names if key == "train" else ():
+            images.check(name, decode=False)
+        if images.too_small:
             example = images.gt.path(min(images.too_small))
             notes.append(f"Skipping images that are too small for a patch: {len(images.too_small)}, such as {example}.")
         if dataset.get("hold_out") and not images.held_out:
@@ -66,14 +71,3 @@ def _describe_missing(key: str, dataset: Options) -> str | None:
             f"    python -m mat_arch.prepare {job} HR_DIR OUT"
         )
     return None
-
-
-def _check_images(images: Pairs | UnpairedImages, decode_all: bool) -> None:
-    """Decode every image, or only the pairs whose headers look wrong. Reading raises InputError for a bad one."""
-    paired = isinstance(images, Pairs)
-    names = [
-        name for name in images.names if decode_all or (isinstance(images, Pairs) and not images.headers_agree(name))
-    ]
-    with ThreadPoolExecutor() as pool:
-        for _ in pool.map(getattr(images, "read_pair" if paired else "read_gt"), names):
-            pass

@@ -1,5 +1,3 @@
 """The `export` command: writes weights as ONNX, safetensors or the authors' `.pth`."""
 
-from mat_arch.export.cli import main
-
-__all__ = ["main"]
+from mat_arch.export.cli import main as main

@@ -54,7 +54,9 @@ def write_onnx(net: MAT, path: Path) -> None:
     attn = next(module for module in net.modules() if isinstance(module, MA))
     example = torch.zeros(2, height, width, 3 * net.config["num_feat"]), [table.detach() for table in attn.rpb]
     for index, settings in enumerate(distinct):
-        model.functions.append(_as_function(_trace(Attention(settings), example, (0, 1, 2)), f"attention{index}"))
+        model.functions.append(
+            _graph_to_onnx_function(_trace(Attention(settings), example, (0, 1, 2)), f"attention{index}")
+        )
     model = onnx.inliner.inline_local_functions(model)
     _set_metadata(model, net)
     onnx.checker.check_model(model)
@@ -80,7 +82,7 @@ def _trace(module: nn.Module, example: tuple[Any, ...], axes: Sequence[int]) -> 
     return model
 
 
-def _as_function(model: onnx.ModelProto, name: str) -> onnx.FunctionProto:
+def _graph_to_onnx_function(model: onnx.ModelProto, name: str) -> onnx.FunctionProto:
     graph = model.graph
     constants = [onnx.helper.make_node("Constant", [], [value.name], value=value) for value in graph.initializer]
     inputs = [value.name for value in graph.input]

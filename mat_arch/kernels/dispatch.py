@@ -3,8 +3,8 @@
 A back end is a module in this package that exports
 
 - `check_device(device)` and `check_input(dtype, head_dim, biased)`, which return why it cannot run, or None;
-- optionally, `run_self_check(device, dtype, head_dim, biased)`, which finds that out by running its kernels in `dtype`. It is
-  called once with a `head_dim` of None, and then once for each head size;
+- optionally, `run_self_check(device, dtype, head_dim, biased)`, which finds that out by running its kernels in
+  `dtype`. It is called once with a `head_dim` of None, and then once for each head size;
 - `attention`, with the arguments of `multi_range_attention` in the arch file;
 - optionally, fused layers on (B, C, H, W) tensors of any strides: `attention_block(x, norm, attn)`,
   `star_block(x, norm, ffn)`, `local_block(x, lab)` and `conv(x, layer, residual)`. They are given only layers that
@@ -36,7 +36,7 @@ _warned: set[str] = set()
 
 @constant_under_compile
 def _ask_once(name: str, warn: bool, question: str, device: torch.device, *details: Any) -> str | None:
-    """Call a back end's `check_device` or `run_self_check`, and cache the answer, because it may compile and run kernels."""
+    """Call a back end's `check_device` or `run_self_check`, and cache the answer: it may compile kernels."""
     key = (name, device, *details)
     if key not in _refusals:
         try:
@@ -87,9 +87,8 @@ def _refusal(name: str, warn: bool, x: Tensor, head_dim: int | None, biased: boo
     reason = _ask_once(name, warn, "run_self_check", x.device, dtype, None, False)
     if reason or head_dim is None:
         return reason
-    return _ask_once(
-        name, warn, "run_self_check", x.device, dtype, index(head_dim), biased
-    )  # not symbolic, under a compiler
+    # `index` keeps a compiler from making the number symbolic.
+    return _ask_once(name, warn, "run_self_check", x.device, dtype, index(head_dim), biased)
 
 
 def _has_own_attention(ops: Any) -> bool:
@@ -119,17 +118,17 @@ class Kernels:
         if backend not in BACKENDS:
             raise InputError(f"backend is {backend!r}, but must be one of {', '.join(BACKENDS)}")
         self.backend, self.plain = backend, plain
-        if backend != "auto" and (reason := self.edited()):
+        if backend != "auto" and (reason := self.describe_edit()):
             raise InputError(f"backend is {backend!r}, but {reason}: use auto or torch")
 
-    def edited(self, gradients: bool = False) -> str | None:
+    def describe_edit(self, gradients: bool = False, windows: Any = None) -> str | None:
         """Return why the kernels do not compute the arch file's attention as it is now, or None if they do."""
-        return find_edited_operation(type(self.plain).attention, type(self.plain).chain, gradients)
+        return find_edited_operation(type(self.plain).attention, type(self.plain).chain, gradients, windows)
 
     def attention(
         self, qkv: Tensor, biases: list[Tensor], sizes: list[int], dilations: list[int], heads: int, scale: float
     ) -> Tensor:
-        backend = self._choose(qkv, qkv.shape[-1] // (3 * heads), len(biases) > 0, scale)
+        backend = self._choose(qkv, qkv.shape[-1] // (3 * heads), len(biases) > 0, scale, sizes, dilations)
         return (backend or self.plain).attention(qkv, biases, sizes, dilations, heads, scale)
 
     def chain(self, x: Tensor, *layers: Any, residual: Tensor | None = None) -> Tensor:
@@ -146,16 +145,18 @@ class Kernels:
         if kinds == ["LayerNorm", "MA"] and residual is x and _has_own_attention(layers[1].ops):
             attn = layers[1]
             head_dim = attn.proj.in_features // attn.heads
-            if fused := self._fused("attention_block", x, head_dim, len(attn.rpb) > 0, attn.scale):
+            if fused := self._find_kernel(
+                "attention_block", x, head_dim, len(attn.rpb) > 0, attn.scale, attn.sizes, attn.dilations
+            ):
                 return fused(x.permute(0, 3, 1, 2), *layers).permute(0, 2, 3, 1)
         elif kinds == ["LayerNorm", "MSConvStar"] and residual is x:
-            if fused := self._fused("star_block", x):
+            if fused := self._find_kernel("star_block", x):
                 return fused(x.permute(0, 3, 1, 2), *layers).permute(0, 2, 3, 1)
         elif kinds == ["LAB"] and residual is None:
-            if fused := self._fused("local_block", x):
+            if fused := self._find_kernel("local_block", x):
                 return fused(x, *layers)
         elif kinds == ["Conv2d"] and (residual is None or residual.shape == _output_shape(x, layers[0])):
-            if fused := self._fused("conv", x):
+            if fused := self._find_kernel("conv", x):
                 return fused(x, *layers, residual)
         elif kinds == ["Sequential"] and residual is None:
             for layer in layers[0]:
@@ -163,7 +164,7 @@ class Kernels:
             return x
         elif kinds in _CALLED_DIRECTLY and residual is None:
             return layers[0](x)
-        elif self._fused("conv", x):
+        elif self._find_kernel("conv", x):
             names = " + ".join([type(layer).__name__ for layer in layers])
             if names != "Identity":
                 _warn_once(f"MAT runs {names} without its fused kernels: {fusion.why_not_fused(layers)}")
@@ -171,17 +172,26 @@ class Kernels:
         residual = plain_x if residual is x else residual if residual is None else _in_usual_layout(residual)
         return self.plain.chain(plain_x, *layers, residual=residual)
 
-    def _fused(self, name: str, x: Tensor, *attention: Any) -> Any:
+    def _find_kernel(self, name: str, x: Tensor, *attention: Any) -> Any:
         """Return the fused layer `name` of the back end for `x`, or None if there is none."""
         return getattr(self._choose(x, *attention), name, None)
 
-    def _choose(self, x: Tensor, head_dim: int | None = None, biased: bool = False, scale: Any = 1) -> Any:
+    def _choose(
+        self,
+        x: Tensor,
+        head_dim: int | None = None,
+        biased: bool = False,
+        scale: Any = 1,
+        sizes: Any = (),
+        dilations: Any = (),
+    ) -> Any:
         """Return the back end's module for this call, or None for plain torch."""
         auto = self.backend == "auto"
         name = AUTO.get(x.device.type) if auto else self.backend
         if name is None or (auto and (torch.compiler.is_exporting() or torch.jit.is_tracing())):
             return None
-        if (reason := self.edited(torch.is_grad_enabled())) and auto:
+        windows = tuple(index(size) for size in sizes), tuple(index(dilation) for dilation in dilations), biased
+        if (reason := self.describe_edit(torch.is_grad_enabled(), windows if sizes else None)) and auto:
             _warn_once(f"MAT uses the slower torch back end: {reason}")
         reason = reason or _refusal(name, auto, x, head_dim, biased, scale)
         if reason and not auto:

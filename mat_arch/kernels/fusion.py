@@ -33,6 +33,7 @@ def _if_torchs_own(function: Any, name: str) -> Any:
 _CONV_FORWARD = _if_torchs_own(nn.Conv2d._conv_forward, "_conv_forward")
 _FORWARDS = {cls: _if_torchs_own(cls.forward, "forward") for cls in TORCH_LAYERS}
 _FUNCTIONS = {cls: _if_torchs_own(getattr(owner, name), name) for cls, (owner, name) in TORCH_LAYERS.items()}
+_LISTS = {"MA": "rpb", "MSConv": "widths", "RMAG": "mabs"}  # What each `forward` iterates over.
 LAB_LAYERS = ["Pointwise", "GELU", "Depthwise", "GELU", "ChannelAttention", "Pointwise"]
 GATE_LAYERS = ["Mean", "Pointwise", "SiLU", "Pointwise", "Sigmoid"]
 
@@ -67,8 +68,8 @@ def _own_kind(layer: Any) -> str | None:
     if type(layer) in TORCH_LAYERS:
         return _torch_kind(layer)
     if name := _published_name(layer):
-        items = len(getattr(layer, "widths", ())) if name == "MSConv" else 2
-        return name if dispatches_as_published(name, type(layer).forward, items) else None
+        list_length = len(getattr(layer, _LISTS[name], ())) if name in _LISTS else 2  # MSConvStar has two halves.
+        return name if dispatches_as_published(name, type(layer).forward, list_length) else None
     return None
 
 

@@ -1,14 +1,13 @@
 """Checks that the running code of the arch file, or of a fork's copy, computes what the kernels do.
 
-A layer is judged on every call by the operations that its `forward` dispatches. Attention is judged by its results on
-seeded inputs, and again whenever a name that it uses is rebound. If you change the network and its kernels, change the
+A layer is judged by the operations that its `forward` dispatches, and attention by its results on seeded inputs. Each
+verdict holds until a name that the code uses is rebound. If you change the network and its kernels, change the
 definitions here too.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -20,8 +19,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Binding = tuple[Any, str, Any]  # An object or a namespace, a name in it, and the value that the name had.
 
 _WINDOW_PROBES = ((9, 3, 2), (64, 7, 9), (65, 9, 7), (70, 11, 5), (64, 11, 1), (67, 17, 3))  # length, size, dilation
-_edited_forwards: dict[Any, list[Binding]] = {}
-_operation_checks: dict[tuple[Any, ...], tuple[list[Binding], str | None]] = {}
+_SMALL_WINDOWS = (3, 5), (2, 1), True  # Window sizes, dilations, and whether there are position biases.
+_CONSTANTS = (ModuleType, FunctionType, int, float, str, tuple, type(None))
+_verdicts: dict[tuple[Any, ...], tuple[list[Binding], Any]] = {}
 
 
 def constant_under_compile(function: Function) -> Function:
@@ -69,64 +69,81 @@ PUBLISHED_FORWARDS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-@cache
-def _published_trace(name: str, items: int) -> frozenset[str] | None:
-    return trace(PUBLISHED_FORWARDS[name], items)
-
-
 @constant_under_compile
-def dispatches_as_published(name: str, forward: Any, items: int) -> bool:
-    """Return whether `forward` dispatches the operations of the published layer `name`, whose lists have `items`."""
-    # An edited `forward` may print or count, so it is not run on symbols again until something that it uses changes.
-    if forward in _edited_forwards and _still_bound(_edited_forwards[forward]):
-        return False
-    if trace(forward, items) == _published_trace(name, items):
-        return True
-    _edited_forwards[forward] = list(_bindings(forward, set()))
-    return False
+def dispatches_as_published(name: str, forward: Any, list_length: int) -> bool:
+    """Return whether `forward` dispatches the operations of the published layer `name`, for lists of `list_length`."""
+    return _cached(_compare_forward, (forward,), name, list_length)
+
+
+def _compare_forward(forward: Any, name: str, list_length: int) -> bool:
+    published = PUBLISHED_FORWARDS[name]
+    return _uses_only(forward, _names(published.__code__)) and trace(forward, list_length) == trace(
+        published, list_length
+    )
+
+
+def _uses_only(function: Any, names: set[str]) -> bool:
+    """Return whether `function` refers only to `names` and to torch.
+
+    Symbols show neither side effects, such as `print` or `torch.no_grad`, nor branches on a global setting.
+    """
+    allowed = names | {"torch", "F", "cat", "list", "tuple"}
+    return isinstance(function, FunctionType) and not function.__closure__ and _names(function.__code__) <= allowed
 
 
 # Attention
 
 
 @constant_under_compile
-def find_edited_operation(attention: Any, chain: Any, gradients: bool) -> str | None:
-    """Return how the methods of an `Operations` class differ from the published ones, or None if they do not."""
-    key = attention, chain, gradients
-    if key not in _operation_checks or not _still_bound(_operation_checks[key][0]):
-        with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's modes, such as autocast.
-            reason = thread.submit(_compare_operations, *key).result()
-        _operation_checks[key] = [*_bindings(attention, set()), *_bindings(chain, set())], reason
-    return _operation_checks[key][1]
+def find_edited_operation(attention: Any, chain: Any, gradients: bool, windows: Any = None) -> str | None:
+    """Return how the methods of an `Operations` class differ from the published ones, or None if they do not.
+
+    `windows` are the sizes, the dilations and whether there are position biases, for a call of attention.
+    """
+    reason = _cached(_compare_operations, (attention, chain), gradients)
+    return reason or (windows and _cached(_compare_attention, (attention,), False, *windows))
 
 
 def _compare_operations(attention: Any, chain: Any, gradients: bool) -> str | None:
     chained = trace(lambda self, x: chain(self, chain(self, x, self.a), self.b, self.c, residual=x), 0)
-    if chained != trace(lambda self, x: x + self.c(self.b(self.a(x))), 0):
+    if not _uses_only(chain, set()) or chained != trace(lambda self, x: x + self.c(self.b(self.a(x))), 0):
         return "Operations.chain in the arch file has been changed"
-    try:
+    for owner, name, value in _bindings(attention, set()):
+        if owner is attention.__globals__ and not isinstance(value, _CONSTANTS):
+            return f"the attention in the arch file reads {name}, which may change at any time"
+    return _compare_attention(attention, gradients, *_SMALL_WINDOWS)
+
+
+def _compare_attention(attention: Any, gradients: bool, *windows: Any) -> str | None:
+    def compare() -> str | None:
         window_starts = attention.__globals__.get("window_starts")
         if window_starts and any(window_starts(*probe).tolist() != _starts(*probe) for probe in _WINDOW_PROBES):
             return "window_starts in the arch file has been changed"
-        pairs = zip(_probe(attention, gradients), _probe(_attention_by_gathering, gradients), strict=True)
-        if all((found - expected).norm() < 1e-9 * expected.norm() for found, expected in pairs):
-            return None
+        found, expected = (_probe(each, gradients, *windows) for each in (attention, _attention_by_gathering))
+        same = all((ours - theirs).norm() < 1e-9 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
+        return None if same else "the attention in the arch file has been changed"
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # A new thread has none of the caller's modes, such as autocast.
+            return thread.submit(compare).result()
     except Exception as error:  # The user's code may fail in any way on the probe. It then simply runs unfused.
         return f"the attention in the arch file has been changed ({type(error).__name__}: {error})"
-    return "the attention in the arch file has been changed"
 
 
-def _probe(attention: Any, gradients: bool) -> list[Tensor]:
-    """Return the result of `attention` on a seeded input, and perhaps its gradients."""
+def _probe(attention: Any, gradients: bool, sizes: Any, dilations: Any, biased: bool) -> list[Tensor]:
+    """Return the result of `attention` on the smallest seeded input that the windows fit, and perhaps its gradients."""
+    side = max(size * dilation for size, dilation in zip(sizes, dilations, strict=True))
+    heads, head_dim = (2, 3) if side < 10 else (1, 1)  # For each window size. Large inputs must stay cheap.
+    shapes: list[tuple[int, ...]] = [(1, side, side + 2, 3 * len(sizes) * heads * head_dim)]
+    shapes += [(heads, 2 * size - 1, 2 * size - 1) for size in sizes if biased]
     generator = torch.Generator().manual_seed(0)
     qkv, *biases = inputs = [
-        torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-        for shape in ((2, 7, 9, 36), (2, 5, 5), (2, 9, 9))
+        torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") for shape in shapes
     ]
-    qkv[1] *= 8  # Logits in the hundreds show a clamp.
+    qkv[:, : side // 2] *= 8  # Logits in the hundreds show a clamp.
     for tensor in inputs:
         tensor.requires_grad_(gradients)
-    result = attention(None, qkv, biases, [3, 5], [2, 1], 4, 0.7)
+    result = attention(None, qkv, biases, list(sizes), list(dilations), heads * len(sizes), 0.7)
     return [result, *torch.autograd.grad(result.square().sum(), inputs)] if gradients else [result]
 
 
@@ -141,7 +158,7 @@ def _attention_by_gathering(
 ) -> Tensor:
     """Compute multi-range attention by gathering every query's window."""
     results = []
-    for part, bias, size, dilation in zip(qkv.chunk(len(sizes), 3), biases, sizes, dilations, strict=True):
+    for i, (part, size, dilation) in enumerate(zip(qkv.chunk(len(sizes), 3), sizes, dilations, strict=True)):
         q, k, v = part.unflatten(3, (3, heads // len(sizes), -1)).unbind(3)
         rows, columns = (
             torch.tensor(_starts(length, size, dilation))[:, None] + dilation * torch.arange(size)
@@ -149,13 +166,23 @@ def _attention_by_gathering(
         )
         dy, dx = ((keys - torch.arange(len(keys))[:, None]) // dilation + size - 1 for keys in (rows, columns))
         k, v = (each[:, rows][:, :, :, columns] for each in (k, v))  # (B, H, size, W, size, heads, head_dim)
-        logits = scale * (q[:, :, None, :, None] * k).sum(-1) + bias.permute(1, 2, 0)[dy][:, :, dx]
+        logits = scale * (q[:, :, None, :, None] * k).sum(-1)
+        logits = logits + biases[i].permute(1, 2, 0)[dy][:, :, dx] if biases else logits
         weights = (logits - logits.logsumexp((2, 4), keepdim=True)).exp()
         results.append((weights[..., None] * v).sum((2, 4)).flatten(3))
     return torch.cat(results, 3)
 
 
 # Noticing that a name was rebound
+
+
+def _cached(check: Callable[..., Any], functions: tuple[Any, ...], *arguments: Any) -> Any:
+    """Return `check(*functions, *arguments)`, computed again only if a name that `functions` use has been rebound."""
+    key = check, functions, arguments
+    if key not in _verdicts or not _still_bound(_verdicts[key][0]):
+        bindings = [binding for function in functions for binding in _bindings(function, set())]
+        _verdicts[key] = bindings, check(*functions, *arguments)
+    return _verdicts[key][1]
 
 
 def _bindings(function: Any, seen: set[Any]) -> Iterator[Binding]:
@@ -168,7 +195,7 @@ def _bindings(function: Any, seen: set[Any]) -> Iterator[Binding]:
     for name in names & function.__globals__.keys():
         value = function.__globals__[name]
         yield function.__globals__, name, value
-        if isinstance(value, ModuleType | SimpleNamespace):
+        if isinstance(value, ModuleType):
             yield from ((vars(value), member, vars(value)[member]) for member in names & vars(value).keys())
         yield from _bindings(value, seen)
 

@@ -1,14 +1,13 @@
 """Runs a `forward` on symbols in place of tensors and layers, to record the operations that it dispatches."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 
 class Record(set[str]):
-    """Every operation that was dispatched, as text. Iterating over a symbol gives `items` more symbols."""
+    """Every operation that was dispatched, as text. Iterating over a symbol gives `list_length` more symbols."""
 
-    items: int
+    list_length: int
 
 
 class Symbol:
@@ -25,13 +24,13 @@ class Symbol:
     def __repr__(self) -> str:
         return self._text
 
-    def _recorded(self, text: str) -> "Symbol":
+    def _log_operation(self, text: str) -> "Symbol":
         self._record.add(text)
         return Symbol(text, self._record)
 
     def apply(self, function: str, *args: Any, **kwargs: Any) -> "Symbol":
         """Record a call of `function`. The arguments may hold symbols at any depth."""
-        return self._recorded(f"{function}{args}{kwargs}")
+        return self._log_operation(f"{function}{args}{kwargs}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Symbol":
         return self.apply(self._text, *args, **kwargs)
@@ -41,13 +40,13 @@ class Symbol:
             raise AttributeError(name)
         text = f"{self._text}.{name}"
         # Reading a layer's setting counts, because the code may branch on whether it is there.
-        return self._recorded(text) if self._text == "self" else Symbol(text, self._record)
+        return self._log_operation(text) if self._text == "self" else Symbol(text, self._record)
 
     def __getitem__(self, index: Any) -> "Symbol":
         return Symbol(f"{self._text}[{index}]", self._record)
 
     def __iter__(self) -> Iterator["Symbol"]:
-        return (self[index] for index in range(self._record.items))
+        return (self[index] for index in range(self._record.list_length))
 
     def __add__(self, other: Any) -> "Symbol":
         return self.apply("add", *sorted((self, other), key=repr))
@@ -56,6 +55,7 @@ class Symbol:
         return self.apply("mul", *sorted((self, other), key=repr))
 
     def _unsupported(self, *_: Any) -> NoReturn:
+        self._record.add("unsupported")  # In case the code catches the error.
         raise TypeError("no kernel branches on a value, changes it in place or stores it")
 
     __bool__ = __eq__ = __setattr__ = __iadd__ = __imul__ = _unsupported
@@ -68,14 +68,12 @@ class Symbol:
         return args[0][0].apply(function.__name__, *args, **kwargs or {})
 
 
-def trace(forward: Callable[[Any, Any], Any], items: int) -> frozenset[str] | None:
-    """Return the operations and the result of `forward(self, x)`, or None if it does more than compute a result."""
+def trace(forward: Callable[[Any, Any], Any], list_length: int) -> set[str] | None:
+    """Return the operations and the result of `forward(self, x)`, or None if it fails on symbols."""
     record = Record()
-    record.items = items
+    record.list_length = list_length
     try:
         record.add(f"return {forward(Symbol('self', record), Symbol('x', record))!r}")
     except Exception:  # The user's code may fail in any way on symbols. It then simply runs unfused.
         return None
-    operations, still_used = frozenset(record), weakref.ref(record)
-    del record
-    return None if still_used() is not None else operations  # It kept a symbol, as code that collects features does.
+    return record

@@ -50,6 +50,7 @@ class MATModel(SRModel):
     # Setting up
 
     def model_to_device(self, net: nn.Module) -> nn.Module:
+        """Apply `train.init`, move `net` to the device, and wrap it for several devices."""
         if self.is_train and self._train.get("init") == "interpolate":
             start_by_interpolating(net, self._train.get("init_gain", 1))
         net = self._to_device(net)
@@ -68,6 +69,7 @@ class MATModel(SRModel):
         )
 
     def load_network(self, net: nn.Module, load_path: str, strict: bool = True, param_key: str | None = None) -> None:
+        """Load the weights that fit. When testing, every layer must be in the file."""
         is_ema = net is not self.net_g
         net = self.get_bare_model(net)
         if is_ema:  # Layers missing from the file must start equal in the network and its EMA.
@@ -128,9 +130,9 @@ class MATModel(SRModel):
     def optimize_parameters(self, current_iter: int) -> None:
         with cuda_math(self._precision, tune=True):
             if isinstance(self.optimizer_g, torch.optim.LBFGS):  # L-BFGS may evaluate the loss several times.
-                self.optimizer_g.step(lambda: self._mean_over_ranks(self._compute_gradients()))
+                self.optimizer_g.step(lambda: self._mean_over_ranks(self._accumulate_and_clip_gradients()))
             else:
-                self._compute_gradients()
+                self._accumulate_and_clip_gradients()
                 for optimizer in self.optimizers:
                     self._scaler.step(optimizer)
                 self._scaler.update()
@@ -140,7 +142,7 @@ class MATModel(SRModel):
         for name, loss in self._losses.items():
             self._loss_sums[name] = self._loss_sums.get(name, 0) + loss
 
-    def _compute_gradients(self) -> Tensor:
+    def _accumulate_and_clip_gradients(self) -> Tensor:
         """Accumulate the batch's gradients over micro-batches of `batch_size_per_gpu`, and return the total loss."""
         for param in self._params:
             param.grad = None
@@ -222,6 +224,7 @@ class MATModel(SRModel):
     # Validation
 
     def _upscale_item(self, item: dict[str, Any]) -> Tensor:
+        """Upscale a validation image. Retry in fp32 if fp16 overflows, and raise if the output is not finite."""
         self.feed_data({"lq": item["lq"][None]})
         precision = self._val.get("precision", "fp32")
         output = self._run_test(self._eval_forward, precision)

@@ -1,5 +1,3 @@
 """The `prepare` command: builds training sets and benchmarks from HR images."""
 
-from mat_arch.prepare.cli import main
-
-__all__ = ["main"]
+from mat_arch.prepare.cli import main as main

@@ -19,18 +19,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-PATCHED_NAMES = {
-    "train": (
-        "parse_options",
-        "build_model",
-        "load_resume_state",
-        "copy_opt_file",
-        "create_train_val_dataloader",
-        "MessageLogger",
-    ),
-    "test": ("parse_options", "build_model"),
-}
-
 
 class _FunctionalTensor(ModuleType):
     """Stands in for a module that torchvision has removed, and from which BasicSR imports one function."""
@@ -47,21 +35,30 @@ def make_basicsr_importable() -> None:
     sys.modules.setdefault(removed, _FunctionalTensor(removed))
 
 
-def run_pipeline(command: str, **replacements: Callable[..., Any]) -> None:
-    """Run BasicSR's `train` or `test` pipeline in the working directory, with a replacement for each patched name."""
+def run_pipeline(command: str, opt: Any, arguments: Any, build_model: Callable[[Any], Any], **others: Any) -> None:
+    """Run BasicSR's `train` or `test` pipeline on `opt`, in the working directory. `others` replace more names."""
+    from unittest.mock import patch  # Here, because importing the package must stay cheap.
+
+    # BasicSR makes a folder for every key of `path` that it does not know, so another model's keys come back later.
+    known = "experiments_root", "results_root", "models", "training_states", "log", "resume_state"
+    paths, opt["path"] = opt["path"], {key: value for key, value in opt["path"].items() if key in known}
+
+    def build_with_all_paths(opt: Any) -> Any:
+        opt["path"] = paths
+        return build_model(opt)
+
     module = import_module(f"basicsr.{command}")
-    originals = {name: getattr(module, name) for name in PATCHED_NAMES[command]}
-    vars(module).update({name: replacements[name] for name in originals})
+    replacements: Any = others | {
+        "parse_options": lambda *_, **__: (opt, arguments),
+        "build_model": build_with_all_paths,
+    }
     # Any earlier call of `get_root_logger`, such as in a fork's constructor, would leave the run without a log file.
     import_module("basicsr.utils.logger").initialized_logger.clear()
     logger = logging.getLogger("basicsr")
     logger.handlers.clear()
     logger.addFilter(_applies_to_our_model)
-    try:
-        with redirect_stdout(sys.stderr):  # Standard output is for the table of scores.
-            getattr(module, f"{command}_pipeline")(str(Path.cwd()))
-    finally:
-        vars(module).update(originals)
+    with patch.multiple(module, **replacements), redirect_stdout(sys.stderr):  # Standard output is for the scores.
+        getattr(module, f"{command}_pipeline")(str(Path.cwd()))
 
 
 def _applies_to_our_model(record: logging.LogRecord) -> bool:

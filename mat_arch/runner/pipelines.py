@@ -3,7 +3,7 @@
 import shlex
 import sys
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,9 @@ def train(arguments: Namespace) -> str:
         with run.saving_on_unreadable_data():
             run_pipeline(
                 "train",
-                parse_options=lambda *_, **__: (opt, arguments),
-                build_model=run.build_model,
+                opt,
+                arguments,
+                run.build_model,
                 load_resume_state=lambda _: run.state,
                 copy_opt_file=lambda *_: _save_options(resolved, root, opt["rank"]),
                 create_train_val_dataloader=run.build_loaders,
@@ -50,12 +51,13 @@ def train(arguments: Namespace) -> str:
             )
         if run.stop.signal_number:  # The signal came in the last iteration or validation.
             sys.exit(128 + run.stop.signal_number)
-        if HELD_OUT not in getattr(run.model, "scores", {}) or "pretrain_network_g" not in resolved["path"]:
-            return ""
-        start = build_model(opt | {"is_train": False, "path": {"param_key_g": "params"} | resolved["path"]})
-        start.validation(run.val_loaders[0], "start", None)
-    scores = {"Before": start.scores[HELD_OUT], "After": run.model.scores[HELD_OUT]}
-    return "" if opt["rank"] else score_table(scores, "Held out")
+        scores = {"After": run.model.scores[HELD_OUT]} if HELD_OUT in getattr(run.model, "scores", {}) else {}
+        if scores and "pretrain_network_g" in resolved["path"]:
+            with suppress(InputError):  # Starting weights that have moved, or that fit only in part, have no score.
+                start = build_model(opt | {"is_train": False, "path": {"param_key_g": "params"} | resolved["path"]})
+                start.validation(run.val_loaders[0], "start", None)
+                scores = {"Before": start.scores[HELD_OUT]} | scores
+    return score_table(scores, "Held out") if scores and opt["rank"] == 0 else ""
 
 
 def test(arguments: Namespace) -> str:
@@ -84,7 +86,7 @@ def test(arguments: Namespace) -> str:
         return models[0]
 
     with init_distributed(opt, arguments.launcher), lock_run_dir(root, opt["rank"]):
-        run_pipeline("test", parse_options=lambda *_, **__: (opt, arguments), build_model=build_and_keep_model)
+        run_pipeline("test", opt, arguments, build_and_keep_model)
     scores = getattr(models[0], "scores", None)
     if opt["rank"] or not scores or "metrics" not in opt["val"]:
         return ""

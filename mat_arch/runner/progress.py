@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from basicsr.utils import get_root_logger
+from basicsr.utils import get_root_logger, init_wandb_logger
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -26,6 +26,8 @@ class Progress:
         self.tb_logger = None
         if tb_logger:  # BasicSR's writer cannot hide what a killed run wrote after its last save.
             tb_logger.close()
+        if "debug" in opt["name"] and "project" in opt["logger"].get("wandb", {}):  # BasicSR has left it out.
+            init_wandb_logger(opt)
         if opt["rank"] == 0 and opt["logger"]["use_tb_logger"]:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -1,5 +1,3 @@
 """The `upscale` command and `upscale_image`, for images of any format, bit depth, transparency and size."""
 
-from mat_arch.upscale.cli import main
-
-__all__ = ["main"]
+from mat_arch.upscale.cli import main as main

@@ -32,7 +32,9 @@ def free_memory(device: torch.device) -> int:
 def bytes_per_pixel(net: MAT, device: torch.device) -> int:
     """Estimate the peak memory per input pixel, rounded up from measurements of MAT-light and MAT on a CPU."""
     config, ops = net.config, net.ops
-    fused = device.type in ("cpu", "cuda") and getattr(ops, "backend", "") in _FUSED_BACKENDS and not ops.edited()
+    fused = (
+        device.type in ("cpu", "cuda") and getattr(ops, "backend", "") in _FUSED_BACKENDS and not ops.describe_edit()
+    )
     widest = max(3, config["mlp_ratio"], config["expanded_ratio"]) * config["num_feat"]  # 3 is for qkv.
     upscaled = (64 if config["upsampler"] == "pixelshuffle" else config["num_out_ch"]) * net.upscale**2
     return int(4 * (widest * (3.2 if fused else 6) + upscaled * (6 if net.self_ensemble else 3.5)))

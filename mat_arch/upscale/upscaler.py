@@ -51,13 +51,14 @@ class Upscaler:
             alpha.clamp_to_neighbours(result[..., -1], opacity)
         return result
 
-    def _upscale_into(self, pixels: np.ndarray, result: np.ndarray, fraction: float) -> None:
+    def _upscale_into(self, pixels: np.ndarray, result: np.ndarray, progress_share: float) -> None:
+        """Fill `result`, halving the tile size whenever memory runs out."""
         if _is_grey(pixels):  # The network would tint grey that is stored as RGB.
             pixels = pixels[..., :1]
         tile = min(self.tile or math.inf, self._largest_tile(pixels, result))
         while True:
             try:
-                return self._run_tiles(pixels, result, int(tile), fraction)
+                return self._run_tiles(pixels, result, int(tile), progress_share)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -80,7 +81,7 @@ class Upscaler:
         return max(math.isqrt(area) - 2 * tiling.margin(self.net), self.net.min_side)
 
     @torch.inference_mode()
-    def _run_tiles(self, pixels: np.ndarray, result: np.ndarray, tile: int, fraction: float) -> None:
+    def _run_tiles(self, pixels: np.ndarray, result: np.ndarray, tile: int, progress_share: float) -> None:
         rows, columns = (tiling.spans(length, tile, self.net) for length in pixels.shape[:2])
         count, peak = len(rows) * len(columns), max_value(pixels)
         if count > 1 and tile != self.tile:
@@ -95,7 +96,7 @@ class Upscaler:
             planes = block.cpu().expand(result.shape[2], -1, -1).numpy()
             for channel, plane in enumerate(planes):  # NumPy copies fastest one channel at a time.
                 result[top : top + plane.shape[0], left : left + plane.shape[1], channel] = plane
-            self.on_progress(fraction / count)
+            self.on_progress(progress_share / count)
 
         tiling.blend_tiles(rows, columns, self.net.upscale, compute, store)
 

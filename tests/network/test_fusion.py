@@ -160,6 +160,7 @@ def edited_copy(folder, old, new):
         ("F.gelu(gate) * value", "F.gelu(gate) * (-value if self.training else value)"),
         ("F.gelu(gate) * value", "F.gelu(gate) * (value if hasattr(self, 'mine') else -value)"),
         ("return x + self.net(x)", "y = self.net(x)\n        y.mul_(2)\n        return x + y"),
+        ("return x + self.net(x)", "y = self.net(x)\n        return x + (y / 2 if isinstance(y, Tensor) else y)"),
         # The rest need tensors on which `view` works.
         ("return x + self.net(x)", "return x + self.net(x) + x.view(len(x), 20, -1).mean(2)[..., None, None]"),
         ("return self.proj(x)", "return -self.proj(x.view(-1, 20)).view(x.shape)"),
@@ -233,7 +234,11 @@ def test_a_function_rebound_after_the_first_call_takes_effect_until_it_is_restor
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("F.gelu(gate) * value", "F.gelu((gate + gate.detach()) / 2) * value"), ("gather(k, ", "gather(k.detach(), ")],
+    [
+        ("F.gelu(gate) * value", "F.gelu((gate + gate.detach()) / 2) * value"),
+        ("gather(k, ", "gather(k.detach(), "),
+        ("return x + self.net(x)", "with torch.no_grad():\n            y = self.net(x)\n        return x + y"),
+    ],
 )
 def test_an_edit_that_changes_only_the_gradients_takes_effect(old, new, tmp_path):
     cls = edited_copy(tmp_path, old, new)
@@ -242,11 +247,33 @@ def test_an_edit_that_changes_only_the_gradients_takes_effect(old, new, tmp_path
     assert_agree(results(lively("auto", cls), X), expected)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("size, dilations[i]))", "size, min(dilations[i], 4)))"),
+        ("if biases else None", "if biases and size != 11 else None"),
+        ("[table for table in self.rpb]", "[0 * table if i == 2 else table for i, table in enumerate(self.rpb)]"),
+    ],
+)
+def test_an_edit_that_only_the_published_windows_show_takes_effect(old, new, tmp_path):
+    config = {"num_feat": 30, "num_head": 3, "kernel_sizes": [7, 9, 11], "dilations": [[1, 1, 1], [9, 7, 5]]}
+    cls = edited_copy(tmp_path, old, new)
+    with torch.no_grad():
+        expected = lively("torch", cls, **config)(X)
+        assert error(expected, lively("torch", **config)(X)) > 1e-4
+        assert error(lively("auto", cls, **config)(X), expected) < 2e-5
+
+
+def test_a_setting_that_attention_reads_takes_effect_when_it_changes(tmp_path):
+    cls = edited_copy(tmp_path, "q = q * (scale", "q = MAT.gain * q * (scale")
+    cls.gain, fast, plain = 1, lively("auto", cls), lively("torch", cls)
+    before, cls.gain = fast(X), 5
+    assert error(plain(X), before) > 1e-4 and torch.equal(fast(X), plain(X))
+
+
 def test_code_that_collects_features_gets_them(tmp_path):
     cls = edited_copy(tmp_path, "return x + self.net(x)", "MAT.seen.append(x)\n        return x + self.net(x)")
     cls.seen, net = [], lively("auto", cls)
-    net(X)
-    cls.seen.clear()
     net(X)
     assert [feature.shape for feature in cls.seen] == [(1, 20, 64, 65)]
 

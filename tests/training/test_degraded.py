@@ -42,6 +42,12 @@ def test_fine_tuning_ends_with_the_held_out_score_before_and_after(tmp_path, tra
     assert last > unchanged
 
 
+def test_weights_that_fit_only_in_part_get_a_score_after_but_none_before(tmp_path, train_file, weights):
+    settings = f"path:pretrain_network_g={weights}", "path:strict_load_g=false", "network_g:depth=3"
+    output = run(tmp_path, train_file, *settings, "datasets:train:hold_out=1", "train:total_iter=1").succeeded().output
+    assert "\nAfter" in output and "\nBefore" not in output
+
+
 def test_with_too_few_images_it_trains_on_all_and_says_so(tmp_path, files, train_file):
     settings = f"datasets:train:dataroot_gt={files}/val/gt", "datasets:train:hold_out=4", "train:total_iter=1"
     output = run(tmp_path, train_file, *DEGRADED, *settings).succeeded().output

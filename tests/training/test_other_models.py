@@ -76,6 +76,14 @@ def test_the_log_says_which_types_run_as_ours(whole):
     assert "Running PairedImageDataset as MATPairedDataset." in whole.output
 
 
+def test_another_model_keeps_keys_of_its_own(tmp_path, train_file):
+    own = "path:vgg=weights.pth", "path:mine=~", "train:ema_decy=1"
+    assert (
+        "Running SRGANModel as it is" in run(tmp_path, train_file, *GAN, *own, "train:total_iter=1").succeeded().output
+    )
+    assert not (tmp_path / "weights.pth").exists()
+
+
 def test_a_signal_saves_another_model_too(tmp_path, train_file):
     stopped = run(tmp_path, train_file, *GAN, "logger:save_checkpoint_freq=100", before=stop_the_gan_at_3)
     assert (stopped.code, stopped.states()) == (143, [3]), stopped.output

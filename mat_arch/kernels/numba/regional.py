@@ -88,11 +88,11 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
     chunk = max(n for n in range(1, MAX_CHUNK + 1) if dim % n == 0)
 
     @step
-    def read(q: View, t: Tile, c: int) -> Any:
+    def load_queries(q: View, t: Tile, c: int) -> Any:
         return load(at(q, (t.b, c, t.y, t.x)), QUERIES, chunk, t.dilation * q.steps[2], q.steps[1], t.mask)
 
     @step
-    def write(q: View, t: Tile, c: int, block: Any) -> None:
+    def store_queries(q: View, t: Tile, c: int, block: Any) -> None:
         store(at(q, (t.b, c, t.y, t.x)), block, t.dilation * q.steps[2], q.steps[1], t.mask)
 
     @step
@@ -100,7 +100,7 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
         """Set products[key] = scale q · k[key], plus the bias and window mask if `biased`, and return the maximum."""
         largest = full(QUERIES, 1, -inf)
         for c in range(0, dim, chunk):
-            queries, i = read(q, t, t.head * dim + c) * scale, 0
+            queries, i = load_queries(q, t, t.head * dim + c) * scale, 0
             for shift in range(t.shifts):
                 keys, edge = keys_at(k, t, t.head * dim + c, shift), get(t.edges, shift, 1, 1)
                 for row in range(t.key_rows):
@@ -126,13 +126,13 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
                     weight = get(weights, i, QUERIES, 1)
                     total = matmul(weight, load(values, 1, chunk, 0, v.steps[1], mask), total)
                     values, i = values + t.dilation * v.steps[2], i + 1
-            write(out, t, t.head * dim + c, total * scale)
+            store_queries(out, t, t.head * dim + c, total * scale)
 
     @step
     def spread(weights: Any, q: View, scale: Any, t: Tile, dk: View) -> None:
         """Add scale Σ weights[key] q, summed over the tile's rows, to dk[key]."""
         for c in range(t.head * dim, (t.head + 1) * dim, chunk):
-            queries = read(q, t, c) * scale
+            queries = load_queries(q, t, c) * scale
             for shift in range(t.shifts):
                 keys, mask = keys_at(dk, t, c, shift), get(t.edges, shift, 1, 1) >= 0.0
                 for row in range(t.key_rows):

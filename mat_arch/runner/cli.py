@@ -1,12 +1,14 @@
-"""Parse BasicSR's command-line flags, which `train` and `test` share."""
+"""The command line that `train` and `test` share, with BasicSR's flags."""
 
 import argparse
 from pathlib import Path
 
+from mat_arch.errors import exit_on_input_error
 from mat_arch.utils.parsers import command_parser
 
 
-def parse_arguments(command: str, description: str | None, *examples: str) -> argparse.Namespace:
+def run_command(command: str, description: str | None, *examples: str) -> None:
+    """Parse the arguments of `train` or `test`, run it, and print its table of scores."""
     parser = command_parser(command, description, *examples)
     add = parser.add_argument
     add("-opt", "--opt", type=Path, required=True, metavar="FILE", help="the option file (see docs/options.md)")
@@ -18,4 +20,9 @@ def parse_arguments(command: str, description: str | None, *examples: str) -> ar
     debug = "run as debug_<name>, log every iteration, and save and validate every 8"
     add("--debug", action="store_true", help=debug if command == "train" else argparse.SUPPRESS)
     add("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # Launchers also put it in the environment.
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    with exit_on_input_error():
+        from mat_arch.runner import pipelines  # After parsing, so that --help does not wait for BasicSR.
+
+        if table := getattr(pipelines, command)(arguments):
+            print(table)
