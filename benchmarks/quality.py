@@ -57,6 +57,7 @@ KINDS = {
     "Blur, JPEG 85": Kind("BICUBIC", ("jpeg",), 85, blur=0.4),
 }
 LPIPS_KINDS = ("PNG, bicubic", "JPEG 75", "WebP 75", "Noise, JPEG 85")
+LPIPS_SIDE = 224  # LPIPS is computed on the centre of each image, at the size that VGG was trained on.
 # scikit-image's public-domain and CC0 photographs: the kind of file, and the top and left of the detail shown.
 SHEET = [
     (data.astronaut, "JPEG 75", 40, 140),
@@ -124,7 +125,13 @@ def load_lpips() -> Callable[[np.ndarray, np.ndarray], float]:
         metric = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False).requires_grad_(False)
     vgg = load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
     metric.net.load_state_dict({key: vgg[f"features.{key.partition('.')[2]}"] for key in metric.net.state_dict()})
-    return lambda first, second: float(metric(as_tensor(first), as_tensor(second), normalize=True))
+
+    def distance(*images: np.ndarray) -> float:
+        top, left = (max(side - LPIPS_SIDE, 0) // 2 for side in images[0].shape[:2])
+        crops = (as_tensor(image)[..., top : top + LPIPS_SIDE, left : left + LPIPS_SIDE] for image in images)
+        return float(metric(*crops, normalize=True))
+
+    return distance
 
 
 def score(args: argparse.Namespace, methods: dict[str, Method], scratch: Path) -> None:

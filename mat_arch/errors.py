@@ -10,9 +10,13 @@ class InputError(ValueError):
     """Bad input. The message names the file or key, the cause and the fix."""
 
 
+class DivergedError(InputError):
+    """A loss or a weight is not finite, so the run must not be saved."""
+
+
 @contextmanager
 def exit_on_input_error() -> Iterator[None]:
-    """Exit without a traceback on bad input, a broken installation or Ctrl-C. The first two print a message."""
+    """Exit without a traceback on bad input, a broken installation, a lack of memory or Ctrl-C."""
     try:
         yield
     except (InputError, OSError) as error:
@@ -23,6 +27,16 @@ def exit_on_input_error() -> Iterator[None]:
         sys.exit(f"error: {advice}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit("error: out of memory. Close other programs, or use smaller images, patches or batches.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether `error` means that memory ran out. torch and OpenCV say so only in the message."""
+    words = ("out of memory", "allocate memory", "not enough memory", "insufficient memory", "bad_alloc")
+    return type(error).__name__.endswith("MemoryError") or any(word in str(error).lower() for word in words)
 
 
 def _install_advice(error: ImportError) -> str | None:

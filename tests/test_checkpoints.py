@@ -19,7 +19,7 @@ PUBLISHED_STYLE = TINY | {"dilations": [[1, 1], [21, 12]]}  # 64 // range
 
 @pytest.fixture
 def state():
-    return MAT(**PUBLISHED_STYLE).state_dict()
+    return dict(MAT(**PUBLISHED_STYLE).state_dict())  # Without its record, like the authors' files.
 
 
 def saved(content, path, **options):
@@ -47,7 +47,7 @@ def test_each_published_model_is_told_from_its_shapes(name):
 )
 def test_other_configurations_are_too(tmp_path, changes):
     net = MAT(**PUBLISHED_STYLE | changes)
-    loaded = load(saved(net.state_dict(), tmp_path / "a.pth"))
+    loaded = load(saved(dict(net.state_dict()), tmp_path / "a.pth"))
     assert_holds(loaded, net.state_dict())
     assert loaded.upscale == net.upscale and loaded.config["dilations"] == [[1, 1], [21, 12]]
 
@@ -145,3 +145,45 @@ def test_a_changed_weight_fails_the_checksum(tmp_path):
 def test_other_contents_are_refused_by_name(tmp_path, state, change, message):
     with pytest.raises(InputError, match=rf"a\.pth: .*{message}"):
         load(saved(change(state), tmp_path / "a.pth"))
+
+
+OWN = TINY | {"img_range": 255, "qk_scale": 0.5}
+
+
+class Mine(MAT):
+    pass
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, torch.nn.DataParallel])
+def test_a_plain_state_dict_restores_what_shapes_cannot_tell(tmp_path, wrap):
+    assert load(saved(wrap(MAT(**OWN)).state_dict(), tmp_path / "a.pth")).config.items() >= OWN.items()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda state, path: torch.save({"params": state}, path),
+        lambda state, path: write_checkpoint(path, {"params": state}, None),
+    ],
+)
+def test_torch_refuses_another_configuration_unless_it_is_not_strict(tmp_path, write):
+    write(MAT(**TINY).state_dict(), tmp_path / "a.pth")
+    state = torch.load(tmp_path / "a.pth", weights_only=True)["params"]
+    assert list(state) == list(dict(MAT(**TINY).named_parameters()))
+    MAT(**TINY).load_state_dict(state)
+    for other, cause in (MAT(**PUBLISHED_STYLE), "dilations is"), (Mine(**TINY), "class is MAT in the file and Mine"):
+        with pytest.raises(RuntimeError, match=cause):
+            other.load_state_dict(state)
+        other.load_state_dict(state, strict=False)
+        assert_holds(other, state)
+
+
+@pytest.mark.parametrize("name", ["bare.pth", "a.pth", "a.safetensors"])
+def test_the_weights_of_a_subclass_load_as_mat_only_if_asked(tmp_path, name):
+    net = Mine(**TINY)
+    saved(net.state_dict(), tmp_path / "bare.pth")
+    write_checkpoint(tmp_path / "a.pth", {"params": net.state_dict()}, net.config)
+    write_safetensors(tmp_path / "a.safetensors", net.state_dict(), net.config)
+    with pytest.raises(InputError, match="weights of Mine"):
+        load(tmp_path / name)
+    assert_holds(load(tmp_path / name, strict=False), net.state_dict())

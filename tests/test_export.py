@@ -9,6 +9,7 @@ import torch
 
 from mat_arch import MAT, load
 from mat_arch.export import main
+from mat_arch.studies.variant import MATVariant
 from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import TINY
 
@@ -85,3 +86,12 @@ def test_refusals_change_nothing(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["a.pth", *arguments.split()])
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_variant_without_ma_layers_exports_to_onnx():
+    net = MATVariant(**TINY, attention=["WindowAttention", "WindowAttention"], upscale=2).eval()
+    write_checkpoint("a.pth", {"params": net.state_dict()}, net.config)
+    main(["a.pth", "-o", "a.onnx"])
+    x = torch.rand(1, 3, 70, 66)
+    (found,) = pytest.importorskip("onnxruntime").InferenceSession("a.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), net(x).detach(), rtol=1e-4, atol=1e-4)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from mat_arch.errors import exit_on_input_error
+from mat_arch.utils.files import lock_output
 from mat_arch.utils.parsers import subcommand_parsers
 from mat_arch.utils.tables import format_table
 
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     picture = args.out or Path("results", "analyze", f"{args.job}.png")
-    with exit_on_input_error():
+    with exit_on_input_error(), lock_output(picture, "Wait for that, or give another -o."):
         from mat_arch.analyze import compare, complexity, erf, lam
         from mat_arch.analyze.models import load_trained
         from mat_arch.analyze.report import check_output

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mat_arch.errors import InputError
+from mat_arch.images.picture import to_8_bits
 from mat_arch.images.reading import read_bgr
 from mat_arch.images.resize import downscale, mod_crop
 
@@ -15,7 +16,7 @@ def read_pair(path: Path, scale: int, min_side: int) -> tuple[np.ndarray, np.nda
     """Return the HR and LR images as (H, W, 3) uint8 RGB. Raise InputError if an LR side is below `min_side`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give an HR image.")
-    image = read_bgr(path.read_bytes(), path)
+    image = to_8_bits(read_bgr(path.read_bytes(), path))
     if min(image.shape[:2]) < min_side * scale:
         raise InputError(
             f"{path} is {image.shape[1]} × {image.shape[0]}, and an LR side of {min_side} pixels at ×{scale} needs "

@@ -15,8 +15,8 @@ import torch
 
 from mat_arch.analyze.models import build_untrained
 from mat_arch.config.validation import Options
-from mat_arch.errors import InputError
-from mat_arch.utils.devices import autocast, best_device, cuda_math, is_out_of_memory
+from mat_arch.errors import InputError, is_out_of_memory
+from mat_arch.utils.devices import autocast, best_device, cuda_math
 
 WARM_UP_SIDE = 64  # The warm-up pass only loads the kernels, so its input is small.
 POLL_SECONDS = 0.001  # How often the process's memory is sampled.

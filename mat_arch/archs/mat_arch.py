@@ -7,6 +7,7 @@ or hook. Equation and figure numbers are the paper's. MIT licence.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
@@ -260,6 +261,21 @@ class MAT(nn.Module):
             total = total + (self.restore(flipped) + self.restore(flipped.mT).mT).flip(axes)
         return total / 8
 
+    def describe(self) -> dict[str, Any]:
+        """Return the class and the configuration, which every state dict records in its `_metadata`."""
+        return {"class": vars(type(self)).get("saved_as", type(self).__name__), "config": self.config}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]][RECORD_KEY] = json.dumps(self.describe())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        """Report each difference from the saved network as an unexpected key, which only strict loading refuses."""
+        _, _, unexpected_keys, _ = rest
+        unexpected_keys += compare_networks(json.loads(metadata.get(RECORD_KEY, "{}")), self.describe())
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
 
 def build_upsampler(kind: str, channels: int, outputs: int, scale: int) -> nn.Sequential:
     """Build the reconstruction module: MAT-light's `pixelshuffledirect`, or classical MAT's `pixelshuffle`."""
@@ -405,7 +421,17 @@ if not hasattr(F, "scaled_dot_product_attention"):  # torch 1
 
 # Validation and registration
 
+RECORD_KEY = "mat_arch"
 NOT_CONFIG = ("self", "__class__", "backend", "self_ensemble", "scale", "window_size")
+
+
+def compare_networks(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Return a line for each difference between two results of `MAT.describe`. What `saved` lacks is not compared."""
+    before, now = ({"class": each.get("class"), **each.get("config", {})} for each in (saved, wanted))
+    known = [key for key in now if key in before and (key != "class" or before[key])]
+    return [
+        f"{key} is {before[key]} in the file and {now[key]} in the network" for key in known if before[key] != now[key]
+    ]
 
 
 def as_lists(value: Any) -> Any:

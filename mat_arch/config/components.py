@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from mat_arch.config import schema
+from mat_arch.config.reading import unquote_numbers
 from mat_arch.config.validation import Options, suggest, validate
 from mat_arch.errors import InputError
 
@@ -46,6 +47,8 @@ def check_component(
         elif not takes_any or get_close_matches(key.lower(), known, cutoff=0.75):  # A near miss is a typo.
             hint = f"Did you mean {schema.HOMES[key]}?" if key in schema.HOMES else suggest(key, known, f"{where}.")
             raise InputError(f"{where}.{key} is not a known key. {hint}")
+    wants_text = {each.name for each in named if isinstance(each.default, str) or "str" in str(each.annotation)}
+    section |= {key: unquote_numbers(section[key]) for key in section.keys() & defaults.keys() - wants_text}
     for key, default in defaults.items():
         if default is inspect.Parameter.empty and section.get(key) is None:
             raise InputError(f"{where}.{key} is missing, and {section['type']} needs it. Add it.")

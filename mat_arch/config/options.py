@@ -16,6 +16,7 @@ from mat_arch.config.reading import read_options
 from mat_arch.config.substitutes import SUBSTITUTES
 from mat_arch.config.validation import Options, validate
 from mat_arch.errors import InputError
+from mat_arch.metrics.scores import better_direction
 from mat_arch.optim.interpolating_start import start_by_interpolating
 from mat_arch.optim.optimizers import OPTIMIZERS, build_optimizers
 from mat_arch.optim.schedules import SCHEDULERS, build_scheduler
@@ -128,6 +129,10 @@ def _check_metrics(val: Options, is_train: bool) -> None:
     metrics = {name: metric for name, metric in val.pop("metrics", {}).items() if metric is not None}
     for name, metric in metrics.items():
         check_component(f"val.metrics.{name}", metric, METRIC_REGISTRY, ("img", "img2"))
+        if is_train and better_direction(metric) is None:
+            raise InputError(f"val.metrics.{name}.better is missing. Add `better: higher` or `better: lower`.")
+        if better_direction(metric) == "lower":  # BasicSR's own models would assume the opposite.
+            metric["better"] = "lower"
     if metrics:
         val["metrics"] = metrics
     elif not is_train and not val["save_img"]:
@@ -140,12 +145,15 @@ def _check_network(opt: Options) -> nn.Module:
     if section["type"] in components.OUR_NETWORKS:
         section |= getattr(net, "config", {})
         for key, dataset in opt["datasets"].items():
-            channels = 1 if dataset.get("color") == "y" else 3
+            ours = SUBSTITUTES.get(dataset["type"], dataset["type"]) in _OUR_DATASETS
+            if ours and section.get("num_in_ch") == 1:
+                dataset.setdefault("color", "grey")
+            channels = 1 if dataset.get("color") in ("grey", "y") else 3
             ends = section.get("num_in_ch", channels), section.get("num_out_ch", channels)
-            if SUBSTITUTES.get(dataset["type"], dataset["type"]) in _OUR_DATASETS and ends != (channels, channels):
+            if ours and ends != (channels, channels):
                 raise InputError(
                     f"datasets.{key} gives {channels}-channel images, but num_in_ch and num_out_ch are {ends}. "
-                    "Make both 3, or make both 1 and give every dataset `color: y`."
+                    "Make both 3, or both 1 for grey images."
                 )
     if opt["val"]["self_ensemble"] and not hasattr(net, "self_ensemble"):
         raise InputError(f"val.self_ensemble is true, but {section['type']} has no self-ensemble. Make it false.")

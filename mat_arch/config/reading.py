@@ -1,7 +1,9 @@
 """Read option files and `--force_yml` overrides, without executing code or importing torch or BasicSR."""
 
+import itertools
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,36 @@ from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = ("name", "suffix", "dataroot_gt", "dataroot_lq", "project", "resume_id")  # Always strings, even 007.
+_TEXT_KEYS = {  # These are always strings, even 007 or no.
+    *("name", "suffix", "dataroot_gt", "dataroot_lq", "meta_info_file", "filename_tmpl", "project", "resume_id"),
+    *("pretrain_network_g", "pretrain_network_d", "resume_state", "param_key_g", "base"),
+}
+_DECIMAL = re.compile(r"[-+]?\d[\d_]*$")
+MAX_SIZE = 1_000_000  # Bytes of an option file, with its aliases expanded.
 
 
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """Parse numbers and booleans as such even when they are quoted."""
-        unquoted = super().resolve(kind, value, (True, False))
-        if unquoted.removeprefix(_TAG) in ("int", "float", "bool"):
-            return unquoted
-        return super().resolve(kind, value, implicit)
+        """Read 1:30 as text. YAML 1.1 would take it for a number in base 60."""
+        tag = super().resolve(kind, value, implicit)
+        return f"{_TAG}str" if tag in (f"{_TAG}int", f"{_TAG}float") and ":" in value else tag
+
+    def compose_document(self) -> Any:
+        """Refuse a document that is too large, before its aliases are expanded."""
+
+        @cache
+        def size(node: yaml.Node) -> int:
+            children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            return 2 + (len(children) if isinstance(children, str) else sum(map(size, children)))
+
+        document = super().compose_document()
+        if document and size(document) > MAX_SIZE:
+            raise OverflowError
+        return document
+
+    def construct_decimal(self, node: Any) -> int:
+        """Read 010 as ten. YAML 1.1 would take it for an octal number."""
+        return int(node.value.replace("_", "")) if _DECIMAL.match(node.value) else self.construct_yaml_int(node)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -34,7 +56,9 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# YAML 1.1 would read 5e-4, 2.5e5 and None as strings.
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_decimal)
+# YAML 1.1 would read 08, 5e-4, 2.5e5 and None as strings.
+_Loader.add_implicit_resolver(f"{_TAG}int", _DECIMAL, "+-0123456789")
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), "+-.0123456789")
 _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), "N")
 
@@ -54,7 +78,8 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Options:
         raise InputError(f"{path}: no such option file. {fix}")
     if any(path.samefile(earlier) for earlier in chain):
         raise InputError(f"{chain[-1]}: its `base` leads back to itself. Name another file.")
-    opt = _parse(path.read_bytes(), str(path))
+    with path.open("rb") as file:
+        opt = _parse(file.read(MAX_SIZE + 1), str(path))
     if not isinstance(opt, dict):
         raise InputError(f"{path}: holds no `key: value` lines. Give an option file, such as those under options/.")
     base = opt.pop("base", None)
@@ -63,7 +88,11 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Options:
 
 def _parse(text: bytes | str, source: str) -> Any:
     try:
+        if len(text) > MAX_SIZE:
+            raise OverflowError
         return _expand_aliases(yaml.load(text, _Loader))
+    except OverflowError:
+        raise InputError(f"{source}: is past the limit of {MAX_SIZE:,} bytes, aliases expanded. Shorten it.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
         fix = "Write plain YAML, with ordinary spaces and no tabs or non-breaking ones."
@@ -72,6 +101,16 @@ def _parse(text: bytes | str, source: str) -> Any:
         raise InputError(f"{source}: is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, LookupError, RecursionError) as error:
         raise InputError(f"{source}: a value does not fit its tag or contains itself ({error}). Correct it.") from None
+
+
+def unquote_numbers(value: Any) -> Any:
+    """Return `value` with each string that spells a number, `true` or `false` converted, at any depth."""
+    if isinstance(value, dict):
+        return {key: unquote_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unquote_numbers(item) for item in value]
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+.\d_e]*\d\.?|true|false", value, re.IGNORECASE)
+    return _parse(value, value) if is_number else value
 
 
 def _expand_aliases(value: Any) -> Any:
@@ -106,7 +145,7 @@ def _apply_override(opt: Options, override: str) -> None:
             raise InputError(f"{source}: `{section}` is a value, with no keys below it. Replace its entire value.")
     if text.lower() in ("none", "null", "~", "") and (key, text) != ("reduction", "none"):
         opt[key] = None
-    elif key not in _TEXT_KEYS and re.fullmatch(r"[\['\"!].*|\{.+\}|[-+.\w]+", text) and text != "-":
+    elif re.fullmatch(r"'.*'|\".*\"" if key in _TEXT_KEYS else r"[\['\"!].*|\{.+\}|[-+.\w]+", text) and text != "-":
         opt[key] = _parse(text, source)
     else:  # Keep text such as a path as it is: # and : are not YAML syntax there.
         opt[key] = text

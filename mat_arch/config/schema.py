@@ -5,14 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, ValidationInfo, model_validator
 
+from mat_arch.config.reading import unquote_numbers
 from mat_arch.config.validation import Options, Section, rule
 
 Flag = Annotated[bool, rule("true or false")]
 Text = Annotated[str, rule("text")]
 Name = Annotated[str, rule("a folder name, without slashes", lambda name: name.strip(". ") and not {*"/\\"} & {*name})]
 FilePath = Annotated[str, rule("a path", bool), AfterValidator(lambda path: str(Path(path).expanduser()))]
-Count = Annotated[int, rule("a whole number, at least 1", lambda count: count >= 1)]
-Whole = Annotated[int, rule("a whole number, at least 0", lambda count: count >= 0)]
+Integer = Annotated[int, BeforeValidator(unquote_numbers)]  # 2.5e5 is an integer too, in quotes or not.
+Count = Annotated[Integer, rule("a whole number, at least 1", lambda count: count >= 1)]
+Whole = Annotated[Integer, rule("a whole number, at least 0", lambda count: count >= 0)]
 Positive = Annotated[float, rule("a positive number", lambda value: value > 0)]
 Precision = Annotated[Literal["fp32", "tf32", "bf16", "fp16"], rule("one of fp32, tf32, bf16, fp16")]
 Mapping = Annotated[Options, rule("a section of indented `key: value` lines")]
@@ -89,7 +91,7 @@ class PairedDataset(Dataset):
     gt_size: Count | None = None
     use_hflip: Flag = True
     use_rot: Flag = True
-    color: Annotated[Literal["y", "rgb"], rule("y or rgb")] | None = None
+    color: Annotated[Literal["rgb", "grey", "y"], rule("rgb, grey or y")] | None = None
     detail_draws: Count | None = None
     hold_out: Whole | None = None
     mean: Any = None
@@ -169,6 +171,7 @@ class Wandb(Section):
 class Logger(Section):
     print_freq: Count = 100
     save_checkpoint_freq: Count = 5000
+    keep_checkpoints: Count | None = None
     use_tb_logger: Flag = False
     wandb: Wandb | None = None
 

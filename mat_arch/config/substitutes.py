@@ -6,9 +6,8 @@ SUBSTITUTES = {"SRModel": "MATModel", "SwinIRModel": "MATSwinIRModel", "PairedIm
 TEST_SUBSTITUTES = SUBSTITUTES | {"SRGANModel": "MATModel", "ESRGANModel": "MATModel"}  # These differ only in training.
 
 
-def substitute_types(opt: Options) -> list[str]:
+def substitute_types(opt: Options, table: dict[str, str] = SUBSTITUTES) -> list[str]:
     """Replace the model's and the datasets' types in `opt`, and return a line for the log about each."""
-    table = SUBSTITUTES if opt["is_train"] else TEST_SUBSTITUTES
     replaced = []
     for section, key in [(opt, "model_type"), *((dataset, "type") for dataset in opt["datasets"].values())]:
         if section[key] in table:

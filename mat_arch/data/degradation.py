@@ -8,12 +8,13 @@ import numpy as np
 from PIL import Image
 
 from mat_arch.config.schema import Degradation
+from mat_arch.images.picture import max_value, to_8_bits
 
 _BLOCK = 16  # The side of a JPEG block with subsampled chroma, and of a WebP macroblock.
 
 
 def degrade(image: np.ndarray, scale: int, opt: Degradation, rng: np.random.Generator) -> np.ndarray:
-    """Return a degraded LR version of `image`, which is (H, W, 3) uint8 BGR with sides that `scale` divides."""
+    """Return a degraded LR version of `image`, which is (H, W, 3) BGR with sides that `scale` divides."""
     rendered = rng.random() < opt.rendered_prob and _looks_rendered(image)
     resize_filter = "box" if rendered else _choose(opt.resize, rng)
     if rng.random() < opt.clean_prob:
@@ -44,7 +45,11 @@ def shrink(image: np.ndarray, scale: int, resize_filter: str) -> np.ndarray:
     size = image.shape[1] // scale, image.shape[0] // scale
     if resize_filter == "aliased":
         return cv2.resize(image, size, interpolation=cv2.INTER_LINEAR)
-    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling[resize_filter.upper()]))
+    resample = Image.Resampling[resize_filter.upper()]
+    if image.dtype == np.uint8:
+        return np.asarray(Image.fromarray(image).resize(size, resample))
+    planes = [np.asarray(Image.fromarray(each).resize(size, resample)) for each in cv2.split(image.astype(np.float32))]
+    return np.dstack(planes).round().clip(0, 65535).astype(np.uint16)  # Pillow has no 16-bit colour.
 
 
 def blur(image: np.ndarray, sigma: float) -> np.ndarray:
@@ -55,20 +60,20 @@ def blur(image: np.ndarray, sigma: float) -> np.ndarray:
 def add_noise(
     image: np.ndarray, sigma: float, rng: np.random.Generator, grey: bool = False, coarse: bool = False
 ) -> np.ndarray:
-    """Add Gaussian noise of `sigma` levels. `coarse` noise is correlated between pixels, as after demosaicing."""
+    """Add Gaussian noise of `sigma` 8-bit levels. `coarse` noise is correlated, as after demosaicing."""
     noise = rng.standard_normal((*image.shape[:2], 1 if grey else 3), np.float32)
     if coarse:
         kernel = cv2.getGaussianKernel(5, 0.7)
         kernel = kernel / np.linalg.norm(kernel)  # This keeps the noise's variance.
         noise = np.atleast_3d(cv2.sepFilter2D(noise, -1, kernel, kernel))
-    return (image + sigma * noise).round().clip(0, 255).astype(np.uint8)
+    return (image + sigma * (max_value(image) // 255) * noise).round().clip(0, max_value(image)).astype(image.dtype)
 
 
 def compress(image: np.ndarray, codec: str, quality: int, subsample: bool = True) -> np.ndarray:
     """Encode a BGR image as `jpeg` or `webp`, and decode it again. WebP always subsamples chroma."""
     file = io.BytesIO()
     subsampling = "4:2:0" if subsample else "4:4:4"
-    Image.fromarray(image[..., ::-1]).save(file, codec, quality=quality, subsampling=subsampling)
+    Image.fromarray(to_8_bits(image)[..., ::-1]).save(file, codec, quality=quality, subsampling=subsampling)
     return np.asarray(Image.open(file))[..., ::-1]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from basicsr.data.paired_image_dataset import PairedImageDataset
@@ -12,6 +13,7 @@ from torchvision.transforms.functional import normalize
 from mat_arch.config.validation import Options
 from mat_arch.data.detail import most_detailed_pair
 from mat_arch.data.pairs import open_images
+from mat_arch.images.picture import max_value
 
 
 class MATPairedDataset(PairedImageDataset):
@@ -33,7 +35,7 @@ class MATPairedDataset(PairedImageDataset):
         return {"lq": self._to_tensor(lq), "gt": self._to_tensor(gt)} | self.paths[index]
 
     def load_pair(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
-        """Return the index of the pair that was used, and its HR and LR images or patches as uint8 BGR."""
+        """Return the index of the pair that was used, and its HR and LR images or patches as BGR, in 8 or 16 bits."""
         opt = self.opt
         training, draws = opt["phase"] == "train", opt.get("detail_draws") or 1
         if training and draws > 1:
@@ -46,7 +48,9 @@ class MATPairedDataset(PairedImageDataset):
         return index, gt, lq
 
     def _to_tensor(self, image: np.ndarray) -> torch.Tensor:
-        image = image.astype(np.float32) / 255
+        image = image.astype(np.float32) / max_value(image)
+        if self.opt.get("color") == "grey":  # Unlike BasicSR's Y, this keeps black at 0 and white at 1.
+            image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None]
         if self.opt.get("color") == "y":
             image = bgr2ycbcr(image, y_only=True)[..., None]
         tensor = img2tensor(image)

@@ -1,6 +1,7 @@
 """Which images a `datasets` entry uses, which LR image belongs to which HR image, and whether their sizes agree."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -12,6 +13,9 @@ from mat_arch.errors import InputError
 from mat_arch.images.headers import Size
 from mat_arch.images.lmdb_layout import read_lines
 from mat_arch.images.resize import mod_crop
+
+_HR_ENDING = re.compile(r"[-_. ](hr|gt|hq)$", re.IGNORECASE)
+_LR_ENDINGS = ("LR", "lr", "LQ", "lq")
 
 
 class HRImages:
@@ -25,19 +29,18 @@ class HRImages:
         self.all_names = _read_listing(Path(listing).expanduser(), self.gt) if listing else self.gt.names
         if not self.all_names:
             raise InputError(f"{listing or self.gt.root} has no images. Correct the path in the option file.")
-        self.too_small = self._find_too_small()
+        if opt.get("dataroot_lq") == opt["dataroot_gt"]:  # One folder may hold both a_HR.png and a_LR.png.
+            self.all_names = [name for name in self.all_names if _HR_ENDING.search(name)] or self.all_names
+        self.too_small = {name for name in self.all_names if min(self.gt.size(name)) < self.patch_size}
         usable = [name for name in self.all_names if name not in self.too_small]
         if not usable:
+            height, width = self.gt.size(self.all_names[0])
             raise InputError(
-                f"every image in {self.gt.root} has a side of fewer than {self.patch_size} pixels. Lower gt_size, or "
-                "add larger images."
+                f"{self.gt.path(self.all_names[0])} ({width} × {height}) is smaller than gt_size, {self.patch_size}, "
+                "like every other image. Lower gt_size, or add larger images."
             )
         training, self.held_out = split_names(usable, opt.get("hold_out") or 0)
         self.names = self.held_out if opt.get("hold_out") and opt["phase"] != "train" else training
-
-    def _find_too_small(self) -> set[str]:
-        """Return the images to leave out because they hold no patch."""
-        return {name for name in self.all_names if min(self.gt.size(name)) < self.patch_size}
 
     def paths(self, name: str) -> tuple[str, str]:
         """Return the paths of the HR and the LR image."""
@@ -49,7 +52,7 @@ class HRImages:
             self.read_gt(name)
 
     def read_gt(self, name: str) -> np.ndarray:
-        """Return the HR image as (H, W, 3) uint8 BGR, trimmed at the bottom and right to a multiple of the scale."""
+        """Return the HR image as (H, W, 3) BGR, trimmed at the bottom and right to a multiple of the scale."""
         return mod_crop(self.gt.image(name), self.scale)
 
 
@@ -59,29 +62,29 @@ class Pairs(HRImages):
     def __init__(self, opt: Options) -> None:
         super().__init__(opt)
         self.lq = open_store(Path(opt["dataroot_lq"]))
+        # In a folder that holds both, an HR image is no LR image. Without endings, each is its own, as at scale 1.
+        self._same_files = set(self.all_names) if self.lq.root == self.gt.root else set()
         self.lq_names = self._match_names(opt.get("filename_tmpl") or "{}")
-        if not opt.get("meta_info_file") and (spare := set(self.lq.names).difference(self.lq_names.values())):
+        spare = set(self.lq.names).difference(self.lq_names.values(), self._same_files)
+        if spare and not opt.get("meta_info_file"):
             raise InputError(
                 f"{self.lq.path(min(spare))} has no HR image in {self.gt.root} ({len(spare)} in all). "
                 "Add the HR image or remove the LR one."
             )
 
-    def _find_too_small(self) -> set[str]:
-        return set()
-
     def _match_names(self, template: str) -> dict[str, str]:
         """Map each HR name to its LR name, by `template` or by the endings of DIV2K and the benchmarks."""
-        available = set(self.lq.names)
+        available = set(self.lq.names) - self._same_files or self._same_files
         templates = [template, "{}", *(f"{{}}{mark}{self.scale}" for mark in ("x", "X", "_x", "_LRBI_x"))]
         gt_names: dict[str, str] = {}
         for name in self.all_names:
             folder, slash, stem = name.rpartition("/")
-            guesses = (place + each.replace("{}", stem) for place in (folder + slash, "") for each in templates)
+            guesses = (place + guess for place in (folder + slash, "") for guess in _lr_names(stem, templates))
             match = next((guess for guess in guesses if guess in available), None)
             if match is None:
                 raise InputError(
                     f"{self.gt.path(name)} has no ×{self.scale} LR image in {self.lq.root}. Add it or prepare the set "
-                    "again. If LR names have an ending of their own, give it as in `filename_tmpl: '{}_lr'`."
+                    "again. If LR names have an ending of their own, give it as in `filename_tmpl: '{}_small'`."
                 )
             if gt_names.setdefault(match, name) != name:
                 raise InputError(
@@ -94,11 +97,11 @@ class Pairs(HRImages):
         return self.gt.path(name), self.lq.path(self.lq_names[name])
 
     def read_pair(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the trimmed HR image and the LR image, as (H, W, 3) uint8 BGR."""
+        """Return the trimmed HR image and the LR image, as (H, W, 3) BGR."""
         gt, lq = self.gt.image(name), self.lq.image(self.lq_names[name])
         if problem := self._size_problem(name, gt.shape[:2], lq.shape[:2]):
             raise InputError(problem)
-        return mod_crop(gt, self.scale), lq
+        return mod_crop(gt, self.scale), lq[: gt.shape[0] // self.scale, : gt.shape[1] // self.scale]
 
     def check(self, name: str, decode: bool) -> None:
         gt, lq = self.gt.peek_size(name), self.lq.peek_size(self.lq_names[name])
@@ -106,18 +109,26 @@ class Pairs(HRImages):
             self.read_pair(name)
 
     def _size_problem(self, name: str, gt: Size, lq: Size) -> str | None:
-        if (gt[0] // self.scale, gt[1] // self.scale) != lq:
+        if any(
+            abs(high - low * self.scale) >= self.scale for high, low in zip(gt, lq, strict=True)
+        ):  # Rounded either way.
             gt_path, lq_path = self.paths(name)
             return (
                 f"{gt_path} ({gt[1]} × {gt[0]}) is not {self.scale} times the size of {lq_path} ({lq[1]} × {lq[0]}). "
                 f"Point dataroot_lq at the ×{self.scale} images, or correct `scale`."
             )
-        if min(gt) < self.patch_size:
-            return (
-                f"{self.gt.path(name)} ({gt[1]} × {gt[0]}) is smaller than gt_size, {self.patch_size}. "
-                "Lower gt_size or leave the image out."
-            )
         return None
+
+
+def _lr_names(stem: str, templates: list[str]) -> Iterator[str]:
+    """Yield the names that the LR image of `stem` may have, the most specific first."""
+    bare = _HR_ENDING.sub("", stem)
+    yield from (template.replace("{}", stem) for template in templates[:1] if template != "{}")
+    if bare != stem:
+        yield from (stem[: len(bare) + 1] + ending for ending in _LR_ENDINGS)
+    for base in dict.fromkeys([stem, bare]):
+        yield from (template.replace("{}", base) for template in templates)
+        yield from (f"{base}_{ending}" for ending in _LR_ENDINGS)
 
 
 def open_images(opt: Options) -> HRImages:

@@ -39,8 +39,10 @@ def check_datasets(opt: Options) -> list[str]:
         for name in images.names if key == "train" else ():
             images.check(name, decode=False)
         if images.too_small:
-            example = images.gt.path(min(images.too_small))
-            notes.append(f"Skipping images that are too small for a patch: {len(images.too_small)}, such as {example}.")
+            examples = ", ".join(map(images.gt.path, sorted(images.too_small)[:10]))
+            notes.append(
+                f"Skipping images that are too small for a patch: {len(images.too_small)}, such as {examples}."
+            )
         if dataset.get("hold_out") and not images.held_out:
             notes.append(f"{dataset['name']} has fewer than {MIN_SOURCES} images: training on all, with none held out.")
         elif key == "train" and images.held_out:

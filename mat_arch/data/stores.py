@@ -45,7 +45,7 @@ class Store(ABC):
         return self.peek_size(name) or cast(Size, self.image(name).shape[:2])
 
     def image(self, name: str) -> np.ndarray:
-        """Return the decoded image as (H, W, 3) uint8 BGR."""
+        """Return the decoded image as (H, W, 3) BGR, in 8 or 16 bits."""
         return read_bgr(self.read(name), self.path(name))
 
 
@@ -54,6 +54,7 @@ class FolderStore(Store):
         self.root = root
         self._client = FileClient("disk")
         self._files: dict[str, str] = {}
+        self._sizes: dict[str, Size | None] = {}
         depth = len(root.parts)
         for file in find_images(root):
             name = "/".join((*file.parts[depth:-1], file.stem))
@@ -69,8 +70,10 @@ class FolderStore(Store):
         return self._client.get(self._files[name])
 
     def peek_size(self, name: str) -> Size | None:
-        with Path(self._files[name]).open("rb") as file:
-            return headers.peek_size(file)
+        if name not in self._sizes:
+            with Path(self._files[name]).open("rb") as file:
+                self._sizes[name] = headers.peek_size(file)
+        return self._sizes[name]
 
 
 class LmdbStore(Store):

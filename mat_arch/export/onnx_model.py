@@ -51,8 +51,10 @@ def write_onnx(net: MAT, path: Path) -> None:
     height, width = net.min_side + 19, net.min_side + 37  # Unequal, or the tracer would take them for one size.
     model = _trace(net, (torch.zeros(2, net.config["num_in_ch"], height, width),), (0, 2, 3))
 
-    attn = next(module for module in net.modules() if isinstance(module, MA))
-    example = torch.zeros(2, height, width, 3 * net.config["num_feat"]), [table.detach() for table in attn.rpb]
+    biases = next(
+        ([*module.rpb] for module in net.modules() if isinstance(module, MA)), []
+    )  # A variant may have no MA.
+    example = torch.zeros(2, height, width, 3 * net.config["num_feat"]), [table.detach() for table in biases]
     for index, settings in enumerate(distinct):
         model.functions.append(
             _graph_to_onnx_function(_trace(Attention(settings), example, (0, 1, 2)), f"attention{index}")

@@ -3,7 +3,7 @@
 import io
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms
@@ -12,7 +12,14 @@ from PIL.ExifTags import IFD, Base
 from mat_arch.errors import InputError
 
 _PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
-_GREY_16 = ("I;16", "I;16L", "I;16B", "I;16N")
+GREY_16_MODES = ("I;16", "I;16L", "I;16B", "I;16N")
+# The EXIF tags that say nothing of a place or a device: authorship, titles, dates, exposure and colour.
+_PUBLIC_TAGS = {
+    *(Base.Artist, Base.Copyright, Base.XPAuthor, Base.ImageDescription, Base.XPTitle, Base.Rating),
+    *(Base.DateTime, Base.DateTimeOriginal, Base.DateTimeDigitized, Base.XResolution, Base.YResolution),
+    *(Base.ExposureTime, Base.FNumber, Base.ISOSpeedRatings, Base.ExposureBiasValue, Base.FocalLength, Base.Flash),
+    *(Base.ResolutionUnit, Base.ColorSpace, Base.Gamma, Base.WhitePoint, Base.PrimaryChromaticities, Base.ExifVersion),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Picture:
     icc: bytes | None = None
     exif: bytes = b""
     dpi: tuple[float, float] | None = None
+    record: str = ""  # What `provenance` writes into a result.
     png_colour: dict[bytes, bytes] = field(default_factory=dict)  # PNG's raw chunks for gamma and primaries
 
     def to_pil(self) -> Image.Image:
@@ -35,41 +43,59 @@ def has_alpha(pixels: np.ndarray) -> bool:
     return pixels.shape[2] in (2, 4)
 
 
+def to_8_bits(pixels: np.ndarray) -> np.ndarray:
+    """Round uint16 pixels to uint8, and leave uint8 ones as they are."""
+    return pixels if pixels.dtype == np.uint8 else ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+
+
 def max_value(pixels: np.ndarray) -> int:
     """Return the value that means white, or opaque, in the dtype of `pixels`."""
     return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
 
 
-def from_pil(image: Image.Image, pixels16: np.ndarray | None = None) -> Picture:
-    """Convert a PIL image. `pixels16` replaces its pixels for multi-channel 16-bit data, which Pillow cannot hold."""
-    key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *_GREY_16) else None
-    if key is not None and pixels16 is None and image.format == "PNG" and (file := getattr(image, "fp", None)):
-        key = _key_in_8_bits(key, image.mode, png_depth(file))
-    image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
+def from_pil(image: Image.Image, pixels: np.ndarray | None = None) -> Picture:
+    """Convert a PIL image. If another library has decoded its `pixels`, only the metadata comes from `image`."""
     icc = image.info.get("icc_profile")
-    if image.mode in ("CMYK", "LAB"):
-        converted = to_srgb(image)
-        pixels, icc = np.asarray(converted), converted.info.get("icc_profile")
-    else:
-        pixels = np.atleast_3d(_to_array(image) if pixels16 is None else pixels16)
-    if key is not None and not has_alpha(pixels):
-        opaque = (pixels != key).any(axis=2, keepdims=True)
-        pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
+    if pixels is None:
+        key = _transparent_colour(image)
+        image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
+        converted = to_srgb(image) if image.mode in ("CMYK", "LAB") else image
+        pixels, icc = np.atleast_3d(_to_array(converted)), converted.info.get("icc_profile")
+        if key is not None:
+            opaque = (pixels != key).any(axis=2, keepdims=True)
+            pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
     orientation, exif = _split_exif(image)
     return apply_orientation(Picture(pixels, icc, exif, _read_dpi(image)), orientation)
 
 
-def png_depth(file: IO[bytes]) -> int:
-    """Return the bits per sample that a PNG file stores."""
+def collapse_grey_palette(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
+    """Return the RGB or RGBA `pixels` of a palette image as grey, if they show only greys and there is no profile."""
+    is_palette = image.mode in ("P", "PA") and not image.info.get("icc_profile")
+    return pixels[..., 2:] if is_palette and (pixels[..., :2] == pixels[..., 1:3]).all() else pixels
+
+
+def _transparent_colour(image: Image.Image) -> Any:
+    """Return the colour that stands for "transparent", if there is one, at the depth of Pillow's pixels."""
+    key = image.info.get("transparency") if image.mode in ("1", "L", "RGB", *GREY_16_MODES) else None
+    if key is None or image.format != "PNG" or not (file := getattr(image, "fp", None)):
+        return key
     file.seek(_PNG_DEPTH_OFFSET)
-    return file.read(1)[0]
-
-
-def _key_in_8_bits(key: Any, mode: str, depth: int) -> Any:
-    """Convert a PNG's transparent colour to 8 bits wherever Pillow converts the pixels."""
-    if mode in ("1", "L") and key < 2**depth:  # Newer Pillows have scaled it already, which puts it past this bound.
+    depth = file.read(1)[0]
+    if image.mode in ("1", "L") and key < 2**depth:  # Newer Pillows have scaled it already, past this bound.
         return key * 255 // (2**depth - 1)
-    return np.right_shift(key, 8) if (mode, depth) == ("RGB", 16) else key
+    return np.right_shift(key, 8) if (image.mode, depth) == ("RGB", 16) else key
+
+
+def without_private_metadata(picture: Picture) -> Picture:
+    """Return `picture` with only those EXIF tags that are known to identify neither a place nor a device."""
+    old, new = Image.Exif(), Image.Exif()
+    with suppress(Exception):  # Broken EXIF is dropped.
+        old.load(picture.exif)
+        new.update({tag: value for tag, value in old.items() if tag in _PUBLIC_TAGS})
+        if details := {tag: value for tag, value in old.get_ifd(IFD.Exif).items() if tag in _PUBLIC_TAGS}:
+            new[IFD.Exif] = details
+        return replace(picture, exif=new.tobytes() if new else b"")
+    return replace(picture, exif=b"")
 
 
 def apply_orientation(picture: Picture, orientation: int) -> Picture:
@@ -98,14 +124,12 @@ def to_srgb(image: Image.Image) -> Image.Image:
 
 
 def _to_array(image: Image.Image) -> np.ndarray:
-    if image.mode in _GREY_16:
+    if image.mode in GREY_16_MODES:
         return np.asarray(image).astype(np.uint16)
     if image.mode in ("I", "F"):
         raise InputError("its samples are signed or have 32 bits, so white is unknown. Convert it to 8 or 16 bits.")
     if image.mode in ("P", "PA"):
-        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-        grey = not image.info.get("icc_profile") and (pixels[..., :2] == pixels[..., 1:3]).all()  # A profile is RGB.
-        return pixels[..., 2:] if grey else pixels
+        return collapse_grey_palette(image, np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")))
     mode = {"1": "L", "L": "L", "LA": "LA", "La": "LA", "RGBA": "RGBA", "RGBa": "RGBA"}.get(image.mode, "RGB")
     return np.asarray(image if mode == image.mode else image.convert(mode))
 
@@ -116,7 +140,7 @@ def _split_exif(image: Image.Image) -> tuple[int, bytes]:
     with suppress(Exception):
         orientation = image.getexif().get(Base.Orientation, 1)
         exif = Image.Exif()
-        exif.load(image.info.get("exif", b""))
+        exif.load(image.info.get("exif") or b"")
         for tag in (Base.Orientation, Base.ImageWidth, Base.ImageLength):
             exif.pop(tag, None)
         for tag in (Base.ExifImageWidth, Base.ExifImageHeight) if IFD.Exif in exif else ():

@@ -1,59 +1,82 @@
-"""Reading image files. Pillow decodes them, except for 16-bit colour, which it would reduce to 8 bits."""
+"""Reading image files at the depth that they store.
+
+Pillow reads the headers and most pixels. It holds colour in 8 bits only, so imagecodecs decodes PNGs, and tifffile
+decodes TIFFs of more than 8 bits.
+"""
 
 import io
+import logging
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import IO
 
 import cv2
+import imagecodecs
 import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from mat_arch.errors import InputError
-from mat_arch.images.picture import Picture, apply_orientation, from_pil, png_depth
+from mat_arch.images.picture import GREY_16_MODES, Picture, collapse_grey_palette, from_pil
 
 MAX_PIXELS = 150_000_000  # The largest input. Pillow refuses to open images above 179 million pixels.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")  # Some of Pillow's other formats start external programs.
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
-_PNG_GREY, _PNG_GREY_ALPHA = 0, 4  # Colour types, which follow the bit depth in the header.
 _MP_ENTRIES = 0xB002
+
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # libpng warns about every interlaced file.
 
 
 @contextmanager
-def open_image(source: Path | bytes) -> Iterator[Image.Image]:
-    """Open and check an image without decoding it. Decoding errors inside the `with` block become InputError."""
-    # Pass a file object: given a path, Pillow would memory-map a TIFF.
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-        try:
-            image = Image.open(file, formats=FORMATS)
-            check_image(image)
-            yield image
-        except (InputError, MemoryError):
-            raise
-        except Image.DecompressionBombError:
-            raise InputError(f"it exceeds the limit of {MAX_PIXELS:,} pixels. Cut it into parts.") from None
-        except UnidentifiedImageError:
-            raise InputError("not a PNG, JPEG, WebP, TIFF, BMP or GIF that can be read. Save it as PNG.") from None
-        except Exception as error:  # Each decoder has errors of its own.
-            raise InputError(f"cut off or damaged ({error}). Copy or save it again.") from error
+def open_image(content: bytes) -> Iterator[Image.Image]:
+    """Open and check an image file's bytes without decoding them. Errors inside the `with` block become InputError."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        check_image(image)
+        yield image
+    except (InputError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"it exceeds the limit of {MAX_PIXELS:,} pixels. Cut it into parts.") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        raise InputError(_describe_failure(content, error)) from error
+
+
+def _describe_failure(content: bytes, error: Exception) -> str:
+    """Tell a complete file in a layout that Pillow lacks from a damaged one, and from one of another format."""
+    unknown = isinstance(error, UnidentifiedImageError)
+    if content.startswith(b"BM") and len(content) >= max(int.from_bytes(content[2:6], "little"), 26):
+        return f"it is a BMP in a layout that cannot be read ({'unknown' if unknown else error}). Save it as PNG."
+    if unknown and content.startswith(b"\xff\xd8") and content.endswith(b"\xff\xd9"):
+        return "it is a JPEG in a layout that cannot be read, such as 12 bits. Save it as a 16-bit PNG."
+    if unknown and (layout := _describe_complete_tiff(content)):
+        return f"it is a TIFF in a layout that cannot be read ({layout}). Save it as a PNG of 8 or 16 bits."
+    if unknown and not content.startswith((b"\x89PNG", b"\xff\xd8", b"RIFF", b"II*\0", b"MM\0*", b"BM", b"GIF8")):
+        return "not a PNG, JPEG, WebP, TIFF, BMP or GIF. Save it as PNG."
+    return f"cut off or damaged ({'its header' if unknown else error}). Copy or save it again."
+
+
+def _describe_complete_tiff(content: bytes) -> str | None:
+    import tifffile
+
+    with suppress(Exception), tifffile.TiffFile(io.BytesIO(content)) as tiff:
+        page = tiff.pages.first
+        if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) <= len(content):
+            return f"{page.samplesperpixel} channels of {page.dtype}"
+    return None
 
 
 def read_bgr(content: bytes, name: object, keep_grey: bool = False) -> np.ndarray:
-    """Decode an image to the format of BasicSR's datasets: (H, W, 3) uint8 BGR, without alpha. `name` is for errors.
+    """Decode an image for a dataset: (H, W, 3) BGR without alpha, as uint8 or uint16. `name` is for errors.
 
     With `keep_grey`, a grey image is (H, W).
     """
     try:
         with open_image(content) as image:
-            image.verify()  # Decoding does not compare a PNG's checksums.
-        with open_image(content) as image:
-            pixels = decode(image).pixels
+            pixels = decode(image, content).pixels
     except InputError as error:
         raise InputError(f"{name} is damaged or unsupported: {error}") from None
-    pixels = (pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
     if pixels.shape[2] > 2:
         return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
     return np.array(pixels[..., 0]) if keep_grey else cv2.cvtColor(pixels[..., 0], cv2.COLOR_GRAY2BGR)
@@ -73,12 +96,13 @@ def check_size(width: int, height: int) -> None:
         )
 
 
-def decode(image: Image.Image) -> Picture:
-    """Decode an image that `open_image` has opened."""
+def decode(image: Image.Image, content: bytes) -> Picture:
+    """Decode the `image` that `open_image` has opened from `content`."""
     if image.format == "PNG":
-        return _decode_png(image)
-    if image.format == "TIFF" and np.max(image.getexif().get(Base.BitsPerSample, 1)) > 8:
-        return _decode_16_bit_tiff(image)
+        return _decode_png(image, content)
+    is_deep_tiff = image.format == "TIFF" and np.max(image.getexif().get(Base.BitsPerSample, 1)) > 8
+    if is_deep_tiff and image.mode in ("RGB", "RGBA", *GREY_16_MODES):
+        return _decode_deep_tiff(image, content)
     return from_pil(image)
 
 
@@ -98,53 +122,30 @@ def _count_frames(image: Image.Image) -> int:
     return frames
 
 
-def _decode_png(image: Image.Image) -> Picture:
-    file = _file_of(image)
-    file.seek(8)  # past the signature
-    chunks, colour = PngImagePlugin.ChunkStream(file), {}
-    while (chunk := chunks.read())[0] != b"IDAT":
-        name, start, length = chunk
-        if name in _PNG_COLOUR:
-            colour[name] = file.read(length)
-        file.seek(start + length + 4)  # past the checksum
-    pixels16 = None
-    if png_depth(file) == 16 and (colour_type := file.read(1)[0]) != _PNG_GREY:
-        pixels16 = _decode_with_opencv(file)[..., 2 if colour_type == _PNG_GREY_ALPHA else 0 :]
-    return replace(from_pil(image, pixels16), png_colour=colour)
+def _decode_png(image: Image.Image, content: bytes) -> Picture:
+    chunks, position = {}, 8  # Pillow has no public way to read the colour chunks, or an EXIF chunk after the pixels.
+    while position + 8 <= len(content) and b"IEND" not in chunks:
+        length, name = struct.unpack_from(">I4s", content, position)
+        chunks[name] = b"" if name == b"IDAT" else content[position + 8 : position + 8 + length]
+        position += length + 12
+    pixels = np.atleast_3d(imagecodecs.png_decode(content))
+    image.info["exif"] = b"Exif\0\0" + chunks[b"eXIf"] if b"eXIf" in chunks else image.info.get("exif")
+    picture = from_pil(image, collapse_grey_palette(image, pixels))
+    return replace(picture, png_colour={name: chunks[name] for name in _PNG_COLOUR if name in chunks})
 
 
-def _decode_16_bit_tiff(image: Image.Image) -> Picture:
-    tags, file = dict(image.getexif()), _file_of(image)
-    if image.mode not in ("RGB", "RGBA"):
-        picture = from_pil(image)
-        if picture.pixels.dtype != np.uint16:
-            return picture
-        # Pillow leaves grey of more than 8 bits as it is stored: perhaps in 12 bits, perhaps with zero for white.
-        pixels = (picture.pixels * np.float32(65535 / (2 ** np.max(tags[Base.BitsPerSample]) - 1))).round()
-        pixels = 65535 - pixels if tags.get(Base.PhotometricInterpretation) == 0 else pixels
-        return replace(picture, pixels=pixels.astype(np.uint16))
-    if tags.get(Base.PlanarConfiguration) == 2:  # OpenCV reads planes as if they were interleaved.
-        import tifffile
+def _decode_deep_tiff(image: Image.Image, content: bytes) -> Picture:
+    import tifffile
 
-        file.seek(0)
-        stored = Picture(np.dstack(list(tifffile.imread(file))))
-        pixels16 = apply_orientation(stored, tags.get(Base.Orientation, 1)).pixels
-    else:
-        pixels16 = _decode_with_opencv(file)  # For TIFF only, OpenCV always applies the orientation.
-    pixels16 = pixels16[..., : len(image.mode)]
-    if np.ravel(tags.get(Base.ExtraSamples, 0))[0] == 1:  # The colours are stored multiplied by alpha.
-        gain = np.float32(65535) / pixels16[..., 3:].clip(min=1)
-        pixels16[..., :3] = (pixels16[..., :3] * gain).round().clip(max=65535)
-    return from_pil(image, pixels16)
-
-
-def _file_of(image: Image.Image) -> IO[bytes]:
-    return image.fp  # type: ignore[attr-defined]
-
-
-def _decode_with_opencv(file: IO[bytes]) -> np.ndarray:
-    file.seek(0)
-    pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise OSError("OpenCV cannot decode it")
-    return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+        page = tiff.pages.first
+        pixels = np.moveaxis(page.asarray(), page.axes.index("S"), 2) if "S" in page.axes else page.asarray()[..., None]
+    pixels = pixels[..., : len(image.getbands())]
+    if page.bitspersample != 16:
+        pixels = (pixels * np.float32(65535 / (2**page.bitspersample - 1))).round().astype(np.uint16)
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+        pixels = 65535 - pixels
+    if tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples[:1]:  # The colours are stored multiplied by alpha.
+        gain = np.float32(65535) / pixels[..., 3:].clip(min=1)
+        pixels[..., :3] = (pixels[..., :3] * gain).round().clip(max=65535)
+    return from_pil(image, pixels)

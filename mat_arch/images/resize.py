@@ -13,7 +13,7 @@ def mod_crop(image: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def downscale(image: np.ndarray, scale: int) -> np.ndarray:
-    """Downscale a uint8 (H, W) or (H, W, C) image with antialiased bicubic. H and W must be multiples of `scale`.
+    """Downscale an integer (H, W) or (H, W, C) image with antialiased bicubic. H and W must be multiples of `scale`.
 
     The result equals MATLAB's bit for bit: it resizes the height first, and rounds after each of the two passes.
     """
@@ -41,11 +41,11 @@ def _downscale_height(image: np.ndarray, scale: int) -> np.ndarray:
     margin = (len(taps) - scale) // 2
     rows = image.reshape(len(image), -1)
     source = np.pad(np.arange(len(rows)), margin, mode="symmetric")
-    result = np.empty((len(rows) // scale, rows.shape[1]), np.uint8)
+    result = np.empty((len(rows) // scale, rows.shape[1]), image.dtype)
     for top in range(0, len(result), _BAND):
         band = rows[source[top * scale : (top + _BAND) * scale + 2 * margin]].astype(np.float64)
         sums = taps @ sliding_window_view(band, len(taps), axis=0)[::scale].swapaxes(1, 2)
         sums /= taps.sum()
         sums += 0.5
-        result[top : top + _BAND] = sums.clip(0, 255, out=sums)  # The cast truncates, so halves go up.
+        result[top : top + _BAND] = sums.clip(0, np.iinfo(image.dtype).max, out=sums)  # Halves go up.
     return result.reshape(-1, *image.shape[1:])

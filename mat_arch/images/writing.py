@@ -1,16 +1,18 @@
 """Writing image files, losslessly except for JPEG, and checking that a format can hold an image."""
 
 import struct
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from mat_arch.errors import InputError
-from mat_arch.images.picture import Picture, has_alpha, max_value, to_srgb
+from mat_arch.images.picture import Picture, has_alpha, max_value, to_8_bits, to_srgb
+from mat_arch.images.provenance import PNG_KEYWORD, Origin, seal
 from mat_arch.utils.files import atomic_write
 
 JPEG_QUALITY = 95
@@ -44,10 +46,14 @@ def check_format(picture: Picture, path: Path, scale: int) -> None:
     raise InputError(f"{kind} cannot hold {lost}. Write .{suffix}: name it with -o, or give --format {suffix}.")
 
 
-def write_picture(picture: Picture, path: Path) -> None:
-    """Save `picture` atomically in the format of `path`'s suffix. Call `check_format` first."""
-    with atomic_write(path) as file:
-        _WRITERS[format_of(path)](picture, file)
+def write_picture(picture: Picture, path: Path, origin: Origin, overwrite: bool) -> None:
+    """Save `picture` atomically in the format of `path`'s suffix, with a record of its `origin`.
+
+    Call `check_format` first. Without `overwrite`, an existing file raises FileExistsError.
+    """
+    with atomic_write(path, overwrite) as file:
+        _WRITERS[format_of(path)](replace(picture, record=origin.record()), file)
+        seal(file, origin, format_of(path) == "PNG")
 
 
 def encode_png(image: np.ndarray) -> bytes:
@@ -56,7 +62,7 @@ def encode_png(image: np.ndarray) -> bytes:
 
 
 def _write_png(picture: Picture, file: BinaryIO) -> None:
-    """Write a PNG. OpenCV encodes the pixels, since Pillow cannot in 16-bit colour, and Pillow writes the metadata."""
+    """Write a PNG. OpenCV encodes the pixels, since Pillow cannot in 16-bit colour. The metadata goes before them."""
     height, width, channels = picture.pixels.shape
     pixels = picture.pixels
     if channels == 2:  # OpenCV has no grey with alpha, so pass a type with the same bytes per pixel.
@@ -65,17 +71,17 @@ def _write_png(picture: Picture, file: BinaryIO) -> None:
     # With OpenCV's run-length strategy, as small on photographs as zlib's default level and 7 times as fast.
     encoded = _encode(".png", pixels, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_PAETH)
     header = struct.pack(">2I5B", width, height, 8 * picture.pixels.itemsize, _PNG_TYPES[channels], 0, 0, 0)
-    chunks = PngImagePlugin.getchunks(
-        Image.new("L", (1, 1)), icc_profile=picture.icc, exif=picture.exif, dpi=picture.dpi
-    )
+    chunks = {b"IHDR": header, **picture.png_colour, b"tEXt": PNG_KEYWORD + picture.record.encode()}
+    if picture.icc:
+        chunks.pop(b"sRGB", None)  # PNG allows only one of the two.
+        chunks[b"iCCP"] = b"ICC Profile\0\0" + zlib.compress(picture.icc)
+    if picture.dpi:
+        chunks[b"pHYs"] = struct.pack(">2IB", *(round(dots / 0.0254) for dots in picture.dpi), 1)  # Per metre.
+    if picture.exif:
+        chunks[b"eXIf"] = picture.exif.removeprefix(b"Exif\0\0")
     file.write(encoded[:8])
-    PngImagePlugin.putchunk(file, b"IHDR", header)
-    for name, data in picture.png_colour.items():
-        if not (name == b"sRGB" and picture.icc):  # PNG allows only one of the two.
-            PngImagePlugin.putchunk(file, name, data)
-    for name, data, _ in chunks:
-        if name not in (b"IHDR", b"IDAT", b"IEND"):
-            PngImagePlugin.putchunk(file, name, data)
+    for name, data in chunks.items():
+        file.write(len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4))
     file.write(encoded[_PNG_HEADER:])
 
 
@@ -96,20 +102,20 @@ def _write_tiff(picture: Picture, file: BinaryIO) -> None:
         predictor=True,
         bigtiff=pixels.nbytes > 2**32 - 2**25,
         metadata=None,
+        software=picture.record,
     )
 
 
 def _write_jpeg(picture: Picture, file: BinaryIO) -> None:
     pixels = picture.pixels[..., :-1] if has_alpha(picture.pixels) else picture.pixels
-    if pixels.dtype == np.uint16:
-        pixels = np.atleast_3d(cv2.convertScaleAbs(pixels, alpha=1 / 257))
-    image = replace(picture, pixels=pixels).to_pil()
-    image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4", **_metadata(image))
+    image = replace(picture, pixels=to_8_bits(pixels)).to_pil()
+    image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4", comment=picture.record, **_metadata(image))
 
 
 def _write_webp(picture: Picture, file: BinaryIO) -> None:
     image = picture.to_pil() if picture.pixels.shape[2] > 2 else _in_srgb(picture)  # WebP has no grey.
-    image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, **_metadata(image))
+    xmp = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{picture.record}"/>'.encode()
+    image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, xmp=xmp, **_metadata(image))
 
 
 def _write_bmp(picture: Picture, file: BinaryIO) -> None:
@@ -119,6 +125,7 @@ def _write_bmp(picture: Picture, file: BinaryIO) -> None:
         file.write(_encode(".bmp", np.asarray(image)))
     else:
         image.save(file, "BMP", **_metadata(image))
+    file.write(picture.record.encode())  # BMP has no field for it, and readers ignore what follows the pixels.
 
 
 def _in_srgb(picture: Picture) -> Image.Image:

@@ -2,10 +2,17 @@
 
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from mat_arch.utils.tables import format_table, write_csv
 
+_DIRECTIONS = {"psnr": "higher", "ssim": "higher", "niqe": "lower", "lpips": "lower", "dists": "lower"}
 Scores = list[tuple[str, dict[str, float]]]  # (image name, {metric: value}) for each image.
+
+
+def better_direction(metric: dict[str, Any]) -> str | None:
+    """Return whether a "higher" or a "lower" score is better for a section of `val.metrics`, or None if unknown."""
+    return metric.get("better") or _DIRECTIONS.get(metric["type"].removeprefix("calculate_").removesuffix("_pt"))
 
 
 def mean_scores(scores: Scores) -> dict[str, float]:

@@ -14,8 +14,9 @@ from basicsr.models.swinir_model import SwinIRModel
 from basicsr.utils import get_root_logger
 from torch import Tensor, nn
 
-from mat_arch.errors import InputError
+from mat_arch.errors import DivergedError, InputError
 from mat_arch.metrics.scores import Scores, mean_scores
+from mat_arch.models.best import BEST_KEY, BestScores
 from mat_arch.models.distributed import AutocastDataParallel, wrap_in_ddp
 from mat_arch.models.validation import score_dataset
 from mat_arch.optim.interpolating_start import resample_upsampler, start_by_interpolating
@@ -38,7 +39,7 @@ class MATModel(SRModel):
         self._memory_format = torch.channels_last if opt.get("channels_last") else torch.preserve_format
         self.interrupted: Callable[[], bool] = lambda: False
         self.scores: dict[str, Scores] = {}
-        self.best_metric_results: dict[str, Any] = {}
+        self._best = BestScores(opt)
         self._validated_at: dict[str, int | str] = {}
         super().__init__(opt)
         self._bare_net = self.get_bare_model(self.net_g)
@@ -212,7 +213,7 @@ class MATModel(SRModel):
     def _require_finite(self, what: str, finite: bool) -> None:
         if not finite:
             kept = f"The checkpoint of iteration {self._saved_at:,} is intact" if self._saved_at else "Nothing is saved"
-            raise InputError(
+            raise DivergedError(
                 f"the {what} is not finite at iteration {self._iteration:,}. {kept}. Lower train.optim_g.lr or set "
                 f"train.grad_clip{', or use bf16' if self._precision == 'fp16' else ''}, then add --auto_resume."
             )
@@ -273,15 +274,15 @@ class MATModel(SRModel):
             values = ", ".join(f"{metric}: {value:.4f}" for metric, value in self.metric_results.items())
             get_root_logger().info(f"{name}: {values}")
             return
-        if self.best_metric_results.get(name, {}).keys() != self.metric_results.keys():  # Options changed on resume.
-            self.best_metric_results.pop(name, None)
-            self._initialize_best_metric_results(name)
+        improved = self._best.update(name, self.metric_results, current_iter)
+        lines, best = [f"Validation {name}"], self._best.records[name]
         for metric, value in self.metric_results.items():
-            self._update_best_metric_result(name, metric, value, current_iter)
-        self._log_validation_metric_values(current_iter, name, tb_logger)
-        first_metric = next(iter(self.metric_results))
-        if name == next(iter(self.scores)) and self.best_metric_results[name][first_metric]["iter"] == current_iter:
-            self._save_weights("best")
+            lines.append(f"\t # {metric}: {value:.4f}\tBest: {best[metric]['val']:.4f} @ {best[metric]['iter']} iter")
+            if tb_logger:
+                tb_logger.add_scalar(f"metrics/{name}/{metric}", value, current_iter)
+        get_root_logger().info("\n".join(lines))
+        if name == next(iter(self.scores)) and improved:
+            self._save_weights("best", **{BEST_KEY: self._best.to_json()})
 
     # Saving and resuming
 
@@ -295,14 +296,14 @@ class MATModel(SRModel):
         if current_iter == -1:
             self._save_weights("latest")
 
-    def _save_weights(self, label: int | str) -> None:
+    def _save_weights(self, label: int | str, **extras: str) -> None:
         if self.opt["rank"] == 0:
             entries = {"params": self._bare_net.state_dict()}
             if self.ema_decay > 0:
                 entries["params_ema"] = self.net_g_ema.state_dict()
             path = Path(self.opt["path"]["models"], f"net_g_{label}.pth")
             with _report_save_errors(path):
-                write_checkpoint(path, entries, getattr(self._bare_net, "config", None))
+                write_checkpoint(path, entries, getattr(self._bare_net, "config", None), **extras)
 
     def save_training_state(self, epoch: int, current_iter: int) -> None:
         if self.opt["rank"] == 0:
@@ -317,7 +318,7 @@ class MATModel(SRModel):
                 "effective_batch": self._train.get("effective_batch"),
                 "seed": self.opt["manual_seed"],
                 "scaler": self._scaler.state_dict(),
-                "best": self.best_metric_results,
+                "best": self._best.records,
             }
             path = Path(self.opt["path"]["training_states"], f"{current_iter}.state")
             with _report_save_errors(path), atomic_write(path) as file:
@@ -329,7 +330,8 @@ class MATModel(SRModel):
             restore_optimizer(optimizer, saved)
         if resume_state.get("scaler"):
             self._scaler.load_state_dict(resume_state["scaler"])
-        self.best_metric_results = resume_state.get("best", {})
+        best_file = Path(self.opt["path"]["models"], "net_g_best.pth")
+        self._best.resume(resume_state.get("best", {}), best_file, self.opt["rank"])
         self._iteration = self._saved_at = self._logged_at = resume_state["iter"]
 
 

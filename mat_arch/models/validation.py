@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 import torch.distributed as dist
 from basicsr.metrics import calculate_metric
-from basicsr.utils import imwrite, tensor2img
+from basicsr.utils import tensor2img
 from basicsr.utils.dist_util import get_dist_info
+from basicsr.utils.registry import DATASET_REGISTRY
 from tqdm import tqdm
 
-from mat_arch.errors import InputError
+from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.images.finding import IMAGE_SUFFIXES
+from mat_arch.images.writing import encode_png
 from mat_arch.metrics.scores import Scores
+from mat_arch.utils.files import atomic_write
 
 _SAMPLE_SIDE = 256  # TensorBoard gets a crop of this size, because full images would take gigabytes over a run.
 
@@ -40,9 +44,17 @@ def score_dataset(
             break
         item = dataset[index]
         name = _image_name(item["lq_path"], dataset.opt.get("dataroot_lq"))
-        images = {"img": tensor2img(upscale(item))} | ({"img2": tensor2img(item["gt"])} if "gt" in item else {})
+        try:
+            images = _metric_inputs(upscale(item), item)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"out of memory on {item['lq_path']}. Use a machine with more, or crop the image."
+            ) from None
         if image_path:
-            imwrite(images["img"], str(image_path(name)))
+            with atomic_write(image_path(name)) as file:
+                file.write(encode_png(images["img"]))
         if index == 0:
             sample = _center_crops_side_by_side(*images.values())
         scored[index] = name, {key: _score(images, key, metric, item["lq_path"]) for key, metric in metrics.items()}
@@ -53,13 +65,30 @@ def score_dataset(
     return ([scored[index] for index in sorted(scored)], sample) if len(scored) == len(dataset) else None
 
 
+def try_metrics(opt: dict[str, Any]) -> None:
+    """Score the first image of each validation set, upscaled by interpolation, so that a bad metric fails at once."""
+    metrics = opt["val"].get("metrics") or {}
+    for dataset in [each for each in opt["datasets"].values() if metrics and each["phase"] != "train"]:
+        for item in islice(DATASET_REGISTRY.get(dataset["type"])(deepcopy(dataset)), 1):
+            if item["lq"].dim() == 3:  # A video model makes its own inputs for the metrics.
+                output = torch.nn.functional.interpolate(item["lq"][None], scale_factor=opt["scale"], mode="bicubic")
+                if "gt" in item and output.shape[1:] != item["gt"].shape:  # The network may change the channels.
+                    output = item["gt"] * 0.9
+                for key, metric in metrics.items():
+                    _score(_metric_inputs(output, item), key, metric, item["lq_path"])
+
+
+def _metric_inputs(output: torch.Tensor, item: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {"img": tensor2img(output)} | ({"img2": tensor2img(item["gt"].clone())} if "gt" in item else {})
+
+
 def _score(images: dict[str, np.ndarray], key: str, metric: dict[str, Any], path: str) -> float:
     try:
         score = float(calculate_metric(images, {name: value for name, value in metric.items() if name != "better"}))
         if math.isnan(score):
             raise ValueError("too little of it is left within crop_border")
         return score
-    except (TypeError, ValueError, AssertionError, cv2.error) as error:
+    except Exception as error:  # A metric may fail in any way on data that does not suit it.
         raise InputError(f"val.metrics.{key} cannot score {path}: {error}. Change the metric or the data.") from None
 
 

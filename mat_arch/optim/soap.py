@@ -21,7 +21,7 @@ def _shape_and_axes(shape: torch.Size) -> tuple[list[int], list[int]]:
         sizes = [outputs, inputs, taps] if inputs > _MAX_MERGED_CHANNELS else [outputs, inputs * taps]
     else:
         sizes = list(shape)
-    sizes = [size for size in sizes if size > 1]
+    sizes = sizes if len(shape) == 3 else [size for size in sizes if size > 1]  # A single head keeps its axis.
     # Depth-wise filters are independent of each other, as are the heads' position biases, so that axis is not rotated.
     skip_first = len(shape) == 3 or (len(shape) == 4 and shape[1] == 1)
     return sizes, list(range(1 + skip_first, len(sizes) + 1)) if len(sizes) > 1 else []
@@ -82,6 +82,8 @@ class SOAP(torch.optim.Optimizer):
                 shape = params[0].shape
                 sizes, axes = _shape_and_axes(shape)
                 grad, state = stacked.reshape(len(params), *sizes), self.state[params[0]]
+                if state and state["mean"].shape != grad.shape:
+                    _add_head_axis(state)
                 if not state:
                     state |= _init_state(grad, axes, group["betas"][1])
                     continue
@@ -127,6 +129,14 @@ def _init_state(grad: Tensor, axes: list[int], beta: float) -> dict[str, Any]:
         "covariances": covariances,
         "bases": {axis: each.flip(2).to(grad.dtype) for axis, each in vectors.items()},
     }
+
+
+def _add_head_axis(state: dict[str, Any]) -> None:
+    """Upgrade the state of a one-head position bias, which mat_arch 0.3.0 stored with a basis for its columns only."""
+    basis, covariance = state["bases"][2], state["covariances"][2]
+    state["mean"], state["square"] = state["mean"][:, None], state["square"][:, None]
+    state["bases"] = {2: torch.eye(basis.shape[1]).to(basis).repeat(len(basis), 1, 1), 3: basis}
+    state["covariances"] = {2: torch.zeros_like(covariance), 3: covariance}
 
 
 def _rotated_adam_update(grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:

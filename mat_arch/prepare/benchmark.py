@@ -4,6 +4,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from mat_arch.errors import InputError
 from mat_arch.images.finding import find_images, require_images
 from mat_arch.images.layout import SCALES, benchmark_folders
@@ -15,7 +17,9 @@ from mat_arch.utils.files import atomic_write
 
 def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -> dict[Path, int]:
     """Write a test set and return each folder's image count. New folders appear only once they are complete."""
-    folders = {scale: benchmark_folders(out, scale) for scale in scales}
+    # Existing folders of other scales are included, or they could be left with other images of the same names.
+    existing = [int(path.name[5:]) for path in out.glob("GTmod*") if path.name[5:].isdecimal() and path != source]
+    folders = {scale: benchmark_folders(out, scale) for scale in (*scales, *existing)}
     if min(folders) < 2:
         raise InputError(f"the scale is {min(folders)}. It must be 2 or more.")
     targets = [folder for pair in folders.values() for folder in pair]
@@ -27,6 +31,8 @@ def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -
         for scale, (gt, lq) in folders.items():
             trimmed = mod_crop(image, scale)
             for folder, version in (gt, trimmed), (lq, downscale(trimmed, scale)):
+                if (old := folder / name).exists() and not np.array_equal(read_source(old, 1), version):
+                    raise InputError(f"{old} is not from {files[name]}. Delete {out}'s folders, or choose another OUT.")
                 with atomic_write(staging / folder.name / name) as file:
                     file.write(encode_png(version))
 
@@ -36,7 +42,7 @@ def prepare_benchmark(source: Path, out: Path, scales: Iterable[int] = SCALES) -
             pass
         for target in targets:
             if target.exists():
-                for name in files:
+                for name in files.keys() - {file.name for file in target.iterdir()}:
                     shutil.move(staging / target.name / name, target / name)
             else:
                 (staging / target.name).rename(target)

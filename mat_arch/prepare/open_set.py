@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import shutil
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -44,14 +45,17 @@ def prepare_open_set(sources: Sequence[Path], out: Path, clipart: Path, fonts: S
         rows = list(csv.DictReader(listing))
     files = _find_by_checksum(rows, sources)
 
-    def generate(kind: str, name: str) -> list[np.ndarray]:
-        return [_to_bgr(getattr(Graphics(CROP, name, font_files, svg_files), kind)())]
+    def generate(kind: str, seed: str) -> list[np.ndarray]:
+        return [_to_bgr(getattr(Graphics(CROP, seed, font_files, svg_files), kind)())]
 
     makers: dict[str, Callable[[], list[np.ndarray]]] = {
         _name(row): partial(_best_crops, row, files[row["sha256"]]) for row in rows if row["held_out"] == "0"
     }
+    # The names show a later run whether it has the same fonts and clip art.
+    materials = zlib.crc32(str([(file.name, file.stat().st_size) for file in font_files + svg_files]).encode())
     for kind, count in GENERATED.items():
-        makers |= {name: partial(generate, kind, name) for name in (f"{kind}_{number:03}" for number in range(count))}
+        seeds = [f"{kind}_{number:03}" for number in range(count)]
+        makers |= {f"{seed}_{materials:08x}": partial(generate, kind, seed) for seed in seeds}
 
     def encoded_crops(name: str, scales: list[int]) -> dict[int, list[bytes]]:
         crops = makers[name]()

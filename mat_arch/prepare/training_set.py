@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mat_arch.errors import InputError
-from mat_arch.images.finding import find_images, require_images
+from mat_arch.images.finding import find_images, report_skipped, require_images
 from mat_arch.images.headers import peek_size
 from mat_arch.images.layout import SCALES, training_lmdb
 from mat_arch.images.lmdb_layout import META_INFO, read_index, source_of
@@ -68,18 +68,24 @@ def _name_files(files: list[Path]) -> dict[str, Path]:
     """Map a unique name to each file. The name depends on the file's stem and content, not on its folder."""
     seen: Counter[str] = Counter()
     named = {}
-    for name, file in zip(in_parallel(_name_with_checksum, files, "Checking"), files, strict=True):
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = file
+    names = list(in_parallel(_name_with_checksum, files, "Checking"))
+    too_small = [file for name, file in zip(names, files, strict=True) if name is None]
+    report_skipped(too_small, f"with a side of fewer than {MULTIPLE} pixels")
+    for name, file in zip(names, files, strict=True):
+        if name is not None:
+            seen[name] += 1
+            named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = file
+    if not named:
+        raise InputError(f"{files[0]} has a side of fewer than {MULTIPLE} pixels, like every image. Give larger ones.")
     return named
 
 
-def _name_with_checksum(file: Path) -> str:
-    """Return `<stem>_<CRC-32>`. The checksum separates equal stems, and shows a later run if the file has changed."""
+def _name_with_checksum(file: Path) -> str | None:
+    """Return `<stem>_<CRC-32>`, or None if the image is too small. The checksum shows if the file has changed."""
     content = file.read_bytes()
-    size = peek_size(io.BytesIO(content))
-    if size is None or min(size) < MULTIPLE:
-        read_source(file, MULTIPLE)  # A bad file is refused now, not after minutes of work.
+    # A bad file is refused now, and not after minutes of work.
+    if min(peek_size(io.BytesIO(content)) or read_source(file, 1).shape[:2]) < MULTIPLE:
+        return None
     stem = re.sub(r"[^\w-]", "_", file.stem, flags=re.ASCII)  # BasicSR reads keys as ASCII, up to the first dot.
     return f"{stem}_{zlib.crc32(content):08x}"
 

@@ -1,51 +1,54 @@
 """The `train` and `test` commands: check everything, then run BasicSR's pipeline."""
 
-import shlex
 import sys
 from argparse import Namespace
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from basicsr.models import build_model
 from basicsr.utils import get_root_logger, set_random_seed
 
 from mat_arch.config.options import checked_options, for_basicsr, uses_our_model
-from mat_arch.config.substitutes import substitute_types
+from mat_arch.config.substitutes import TEST_SUBSTITUTES, substitute_types
 from mat_arch.config.validation import Options
 from mat_arch.data.hold_out import HELD_OUT
 from mat_arch.data.preflight import check_datasets
 from mat_arch.errors import InputError
 from mat_arch.metrics.scores import score_table, write_scores
+from mat_arch.models.validation import try_metrics
 from mat_arch.runner.launch import broadcast, init_distributed
 from mat_arch.runner.patches import run_pipeline
-from mat_arch.runner.resume import lock_run_dir
+from mat_arch.runner.run_folder import check_changed_options, lock_run_dir, save_options
 from mat_arch.runner.training import TrainingRun
-from mat_arch.utils.files import atomic_write
 from mat_arch.weights.fitting import fitted_weights
 
 
 def train(arguments: Namespace) -> str:
     """Train under the working directory. Return the held-out scores before and after, if the run has any."""
     resolved, net = checked_options(arguments, is_train=True)
+    notes = substitute_types(resolved)
     opt = for_basicsr(resolved, is_train=True) | {"auto_resume": arguments.auto_resume}
-    notes = substitute_types(opt) + check_datasets(opt)
+    notes += check_datasets(opt)
+    try_metrics(opt)
     root = Path(opt["path"]["experiments_root"])
     with init_distributed(opt, arguments.launcher), lock_run_dir(root, opt["rank"]), ExitStack() as cleanup:
         run = TrainingRun(opt, net, notes, cleanup)
         resolved["manual_seed"] = opt["manual_seed"]
         if uses_our_model(opt):
             resolved["train"]["effective_batch"] = run.plan.batch
+        changes = check_changed_options(resolved, root, run.start == opt["train"]["total_iter"]) if run.state else []
+        notes += changes
+        broadcast(None)  # Every rank has read the old options before rank 0 replaces them.
         set_random_seed(opt["manual_seed"] + opt["rank"])
-        with run.saving_on_unreadable_data():
+        with run.saving_on_error():
             run_pipeline(
                 "train",
                 opt,
                 arguments,
                 run.build_model,
                 load_resume_state=lambda _: run.state,
-                copy_opt_file=lambda *_: _save_options(resolved, root, opt["rank"]),
+                copy_opt_file=lambda *_: save_options(resolved, root, opt["rank"], run.start if changes else None),
                 create_train_val_dataloader=run.build_loaders,
                 MessageLogger=run.begin,
             )
@@ -73,12 +76,14 @@ def test(arguments: Namespace) -> str:
     weights = Path(paths["pretrain_network_g"])
     fitted, _ = fitted_weights(net, weights, paths.get("param_key_g"), paths["strict_load_g"], complete=True)
     paths["param_key_g"] = fitted.key  # BasicSR's own models would take `params`.
-    substitutions, notes = substitute_types(opt), check_datasets(opt)
+    substitutions, notes = substitute_types(opt, TEST_SUBSTITUTES), check_datasets(opt)
+    substitute_types(resolved)  # The saved options keep a GAN's type, whose own keys they may hold.
+    try_metrics(opt)
     set_random_seed(opt.setdefault("manual_seed", 0))
     root, models = Path(paths["results_root"]), []
 
     def build_and_keep_model(opt: Options) -> Any:
-        _save_options(resolved, root, opt["rank"])
+        save_options(resolved, root, opt["rank"])
         broadcast(None)  # No rank may write into a folder that rank 0 has yet to archive.
         for note in substitutions + notes:
             get_root_logger().info(note)
@@ -93,12 +98,3 @@ def test(arguments: Namespace) -> str:
     in_order = {dataset["name"]: scores[dataset["name"]] for dataset in opt["datasets"].values()}
     write_scores(root / "scores.csv", in_order)
     return "\n".join([score_table(in_order), *notes, f"Each image's scores are in {root / 'scores.csv'}"])
-
-
-def _save_options(resolved: Options, root: Path, rank: int) -> None:
-    """Write the resolved options to the run's `options.yml`, below the command line."""
-    if rank == 0:
-        command = " ".join(shlex.join(sys.argv[1:]).splitlines())
-        text = f"# Resolved from: {command}\n" + yaml.safe_dump(resolved, allow_unicode=True, sort_keys=False)
-        with atomic_write(root / "options.yml") as file:
-            file.write(text.encode(errors="replace"))

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from mat_arch.config.validation import Options
-from mat_arch.errors import InputError
+from mat_arch.errors import DivergedError
 
 
 class Progress:
@@ -49,11 +49,11 @@ class Progress:
             self._bar.set_postfix(loss=f"{loss:.4g}")
 
     def __call__(self, values: dict[str, Any]) -> None:
-        """Write one line of the log and the curves. Raise InputError if a loss is not finite."""
+        """Write one line of the log and the curves. Raise DivergedError if a loss is not finite."""
         iteration, rates, seconds, waited = (values.pop(key) for key in ("iter", "lrs", "time", "data_time"))
         del values["epoch"]
         if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise InputError(
+            raise DivergedError(
                 f"{broken[0]} is not finite at iteration {iteration:,}. Lower the learning rate, and resume."
             )
         pace = (time.monotonic() - self._since) / (iteration - self._start)

@@ -1,35 +1,13 @@
-"""Lock a run's folder, and find the training state to resume from."""
+"""Find and check the training state to resume from."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 from mat_arch.runner.launch import broadcast
 from mat_arch.weights.checkpoints import FORMAT_VERSION, read_file, read_weights
-
-
-@contextmanager
-def lock_run_dir(root: Path, rank: int) -> Iterator[None]:
-    """Keep a second command from archiving or overwriting a run in progress. Rank 0 holds the lock until it ends."""
-    with ExitStack() as stack:
-        if rank == 0:
-            try:
-                stack.enter_context(FileLock(root.with_name(f".{root.name}.lock"), timeout=0))
-            except Timeout:
-                raise InputError(
-                    f"{root} is in use by a running process. Stop it, or add --force_yml name=ANOTHER_NAME."
-                ) from None
-            except OSError:  # Some network file systems have no locks.
-                pass
-            for leftover in root.glob("*/.*.partial"):
-                leftover.unlink()
-        yield
 
 
 def load_resume_state(opt: Options, notes: list[str]) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ import random
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from basicsr.utils import get_root_logger
 from torch import nn
 
 from mat_arch.config.validation import Options
-from mat_arch.data.sampler import BatchPlan, SampleError, build_train_loader
-from mat_arch.errors import InputError
+from mat_arch.data.sampler import BatchPlan, build_train_loader
+from mat_arch.errors import DivergedError, InputError
 from mat_arch.runner.launch import broadcast
 from mat_arch.runner.progress import Progress
 from mat_arch.runner.resume import load_resume_state
+from mat_arch.runner.run_folder import remove_superseded
 from mat_arch.runner.signals import StopRequest, ignore_stop_signals
 from mat_arch.weights.fitting import fitted_weights
 
@@ -104,27 +105,40 @@ class TrainingRun:
             broadcast(None)  # A launcher may kill every rank as soon as one has ended.
             sys.exit(128 + number)
         self.plan.seed_step(iteration)
-        self.iteration = iteration
 
     @contextmanager
-    def saving_on_unreadable_data(self) -> Iterator[None]:
-        """Save the run if a sample cannot be read. After any error, let the loader end its workers."""
+    def saving_on_error(self) -> Iterator[None]:
+        """Save the last complete iteration after any error but divergence, and let the loader end its workers."""
         try:
             yield
         except BaseException as error:
             # The traceback would keep the workers until exit, when Python ends them with a signal that they ignore.
             traceback.clear_frames(error.__traceback__)
             gc.collect()
-            if isinstance(error, SampleError):
-                self._save()
+            if isinstance(error, Exception) and not isinstance(error, DivergedError):
+                with suppress(Exception):  # The first error is the one to report.
+                    self._save()
             raise
+
+    def save(self, epoch: int, current_iter: int) -> None:
+        """Have the model save itself, and delete what that supersedes. `current_iter` is -1 at the end of the run."""
+        root, keep = Path(self.opt["path"]["experiments_root"]), self.opt["logger"].get("keep_checkpoints")
+        if (
+            current_iter == -1
+            and self.iteration % self.opt["logger"]["save_checkpoint_freq"]
+            and self.iteration > self.start
+        ):
+            self.save(self._epoch_at(self.iteration), self.iteration)  # So that a finished run can be extended.
+        self.model.save(epoch, current_iter)
+        if current_iter != -1 and self.opt["rank"] == 0:
+            remove_superseded(root, current_iter, keep)
 
     def _epoch_at(self, iteration: int) -> int:
         return iteration * self.plan.batch // self._samples
 
     def _save(self) -> None:
         if self.iteration > self.start:
-            self.model.save(self._epoch_at(self.iteration), self.iteration)
+            self.save(self._epoch_at(self.iteration), self.iteration)
             get_root_logger().info(f"Stopped and saved at iteration {self.iteration:,}. Continue with --auto_resume.")
 
 
@@ -143,7 +157,11 @@ class MonitoredModel:
 
     def optimize_parameters(self, current_iter: int) -> None:
         self._model.optimize_parameters(current_iter)
+        self._run.iteration = current_iter
         self._run.progress.advance(self._model)
+
+    def save(self, epoch: int, current_iter: int) -> None:
+        self._run.save(epoch, current_iter)
 
     def validation(self, dataloader: Any, current_iter: int, _: Any, save_img: bool) -> None:
         self._model.validation(dataloader, current_iter, self._run.progress.tb_logger, save_img)

@@ -18,6 +18,8 @@ class MATVariant(MAT):
     `attention` names one layer for the even blocks and one for the odd. "MA" uses `dilations`, so it also covers SMA.
     """
 
+    saved_as = "MAT"  # Its configuration and marker buffers tell it apart, so with MAT's layers it takes MAT's weights.
+
     def __init__(
         self,
         attention: Sequence[str] = ("MA", "MA"),

@@ -1,5 +1,6 @@
 """Upscaling many files. While the network runs, threads read the next file and write the previous ones."""
 
+import json
 import sys
 import warnings
 from collections import Counter, deque
@@ -7,20 +8,22 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from PIL import Image
 from tqdm import tqdm
 
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.images import reading, writing
-from mat_arch.images.picture import Picture, has_alpha
+from mat_arch.images.picture import Picture, has_alpha, without_private_metadata
+from mat_arch.images.provenance import Origin, digest, read_origin
 from mat_arch.upscale import alpha, memory
 from mat_arch.upscale.jobs import Job
 from mat_arch.upscale.upscaler import Upscaler
+from mat_arch.utils.files import remove_abandoned
 
 WRITERS = 4  # A GPU makes images faster than one core compresses them.
 WRITE_COPIES = 3  # Writing holds a result three times: the array, the encoder's copy and the compressed bytes.
@@ -30,14 +33,19 @@ _FILE_ERRORS = (ValueError, OSError, MemoryError, cv2.error)  # These fail one f
 class Batch:
     """Runs jobs, and continues after printing a file's error. `run` counts them as "upscaled", "kept" or "failed"."""
 
-    def __init__(self, net: MAT, tile: int | None = None, overwrite: bool = False) -> None:
+    def __init__(self, net: MAT, tile: int | None, overwrite: bool, keep_metadata: bool) -> None:
         self.upscaler = Upscaler(net, tile)
         self.scale, self.overwrite = net.upscale, overwrite
+        self.keep_metadata = keep_metadata
+        settings = json.dumps([net.config, net.self_ensemble, tile, keep_metadata], sort_keys=True)
+        self.settings = digest(settings.encode(), *(each.cpu().numpy().tobytes() for each in net.state_dict().values()))
         self.free_bytes = memory.free_memory(torch.device("cpu"))  # Measured before the network allocates any.
         self.counts: Counter[str] = Counter()
         self.writes: deque[tuple[Job, Future[None], int]] = deque()
 
     def run(self, jobs: Sequence[Job], show_progress: bool = True) -> Counter[str]:
+        for folder in {job.targets[0].parent for job in jobs}:
+            remove_abandoned(folder)
         layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
         with (
             warnings.catch_warnings(),
@@ -58,13 +66,13 @@ class Batch:
             self._wait_for_writes(max_pending=0)
         return self.counts
 
-    def _upscale(self, job: Job, read: Future[Picture | None], writers: ThreadPoolExecutor) -> None:
+    def _upscale(self, job: Job, read: Future[tuple[Picture, Origin] | None], writers: ThreadPoolExecutor) -> None:
         try:
-            if (picture := read.result()) is None:
+            if (source := read.result()) is None:
                 self.counts["kept"] += 1
                 return
-            result = self.upscaler(picture.pixels)
-            self.writes.append((job, writers.submit(self._write, job, picture, result), result.nbytes * WRITE_COPIES))
+            result = self.upscaler(source[0].pixels)
+            self.writes.append((job, writers.submit(self._write, job, *source, result), result.nbytes * WRITE_COPIES))
         except _FILE_ERRORS as error:
             self._fail(job, error)
 
@@ -86,20 +94,33 @@ class Batch:
         _print_message(job, str(cause), "error: ")
         self.counts["failed"] += 1
 
-    def _read(self, job: Job) -> Picture | None:
+    def _read(self, job: Job) -> tuple[Picture, Origin] | None:
         """Check and decode the job's input. Return None if an earlier run already wrote its outputs."""
         if job.error:
             raise InputError(job.error)
-        with reading.open_image(job.source) as image:
-            if not self.overwrite and job.targets[0].exists():
-                self._check_earlier_result(job, image)
-                if job.targets[-1].exists():
-                    return None
+        content = job.source.read_bytes()
+        origin = Origin(digest(content), self.settings)
+        if all([self._is_done(target, origin) for target in job.targets]):  # noqa: C419 (each target is checked)
+            return None
+        with reading.open_image(content) as image:
             self._check_memory(job, image.width * image.height * len(image.getbands()))
-            picture = reading.decode(image)
+            picture = reading.decode(image, content)
         self._check_memory(job, picture.pixels.nbytes)  # A palette or 16-bit image is larger once decoded.
         writing.check_format(picture, job.targets[0], self.scale)
-        return picture
+        return picture if self.keep_metadata else without_private_metadata(picture), origin
+
+    def _is_done(self, target: Path, origin: Origin) -> bool:
+        """Return whether `target` is already this result. Raise InputError if it is anything else that must be kept."""
+        if self.overwrite or not target.exists():
+            return False
+        if (found := read_origin(target)) == origin:
+            return True
+        if found and found.source == origin.source:
+            raise InputError(f"{target} was made with other weights or settings. Give --overwrite or another -o.")
+        cause = "it is from another input" if found else "it has been changed, or has no record of its origin"
+        raise InputError(
+            f"{target} exists, and is not this image at ×{self.scale}: {cause}. Give --overwrite or another -o."
+        )
 
     def _check_memory(self, job: Job, size: int) -> None:
         needed = size * self.scale**2 * WRITE_COPIES * (2 * len(job.targets) - 1)
@@ -109,25 +130,11 @@ class Batch:
                 "is free. Cut it into parts, or use a smaller scale."
             )
 
-    def _check_earlier_result(self, job: Job, image: Image.Image) -> None:
-        """Raise InputError if the existing output has the wrong size to be this image's result."""
-        try:
-            with Image.open(job.targets[0], formats=reading.FORMATS) as earlier:
-                matches = sorted(earlier.size) == sorted(side * self.scale for side in image.size)
-        except Image.DecompressionBombError:  # Too large for Pillow to open, so it is probably a result.
-            matches = True
-        except OSError:
-            matches = False
-        if not matches:
-            raise InputError(
-                f"{job.targets[0]} exists, and is not this image at ×{self.scale}. Give --overwrite or another -o."
-            )
-
-    def _write(self, job: Job, picture: Picture, result: np.ndarray) -> None:
+    def _write(self, job: Job, picture: Picture, origin: Origin, result: np.ndarray) -> None:
         for index, target in enumerate(job.targets):
-            if self.overwrite or not target.exists():
+            if not self._is_done(target, origin):
                 pixels = beside_bicubic(picture.pixels, result) if index else result
-                writing.write_picture(replace(picture, pixels=pixels), target)
+                writing.write_picture(replace(picture, pixels=pixels), target, origin, self.overwrite)
 
 
 def beside_bicubic(pixels: np.ndarray, result: np.ndarray) -> np.ndarray:

@@ -23,7 +23,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     formats = ["png", "tif", "webp", "bmp", "jpg"]
     add("--format", choices=formats, help="format of the files in an output folder (default: the input's, JPEG as PNG)")
     add("--compare", action="store_true", help="also write <output>.compare.png, with bicubic on the left")
-    add("--overwrite", action="store_true", help="replace existing outputs (default: skip their inputs)")
+    add("--keep-metadata", action="store_true", help="keep all EXIF data, including the location and the camera")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace existing outputs (default: keep them, and fail if they differ)",
+    )
     return parser.parse_intermixed_args(argv)
 
 
@@ -35,7 +40,8 @@ def main(argv: list[str] | None = None) -> None:
         from mat_arch.upscale.launch import run_jobs
 
         jobs = plan_jobs(args.inputs, args.output, args.format, args.compare)
-        counts = run_jobs(jobs, weights, args.scale, args.tile, args.self_ensemble, args.overwrite)
+        settings = {"tile": args.tile, "overwrite": args.overwrite, "keep_metadata": args.keep_metadata}
+        counts = run_jobs(jobs, weights, args.scale, args.self_ensemble, **settings)
     if counts is not None:
         kept = f", {counts['kept']} there already (--overwrite redoes them)" if counts["kept"] else ""
         failed = f", {counts['failed']} failed" if counts["failed"] else ""

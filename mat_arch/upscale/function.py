@@ -1,7 +1,6 @@
 """`upscale_image`, which upscales an array or a PIL image as the `upscale` command does a file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from copy import copy, deepcopy
 from dataclasses import replace
 from os import PathLike
 from typing import TypeVar
@@ -11,7 +10,7 @@ from PIL import Image
 
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
-from mat_arch.images.picture import from_pil
+from mat_arch.images.picture import from_pil, without_private_metadata
 from mat_arch.images.reading import check_image, check_size
 from mat_arch.upscale.upscaler import Upscaler
 from mat_arch.utils.devices import best_device
@@ -27,25 +26,29 @@ def upscale_image(
     *,
     tile: int | None = None,
     self_ensemble: bool | None = None,
+    keep_metadata: bool = False,
 ) -> AnyImage:
     """Upscale `image` by the network's scale, and return the same type: an array or a PIL image.
 
     An array is (H, W) or (H, W, C): grey or RGB with optional straight alpha, as uint8, uint16, or floats in [0, 1].
     A PIL image has its EXIF orientation applied and keeps its ICC profile. `weights` is a file or a name such as
     "MAT_light_x4" (the default), which runs on the best device, or a network, which runs on its own device. `tile` is
-    the maximum side of a tile in input pixels. Without it, tiles are used only if memory is low.
+    the maximum side of a tile in input pixels. Without it, tiles are used only if memory is low. EXIF data that
+    identifies a place or a device is dropped, unless `keep_metadata` is true.
     """
     net = weights if isinstance(weights, MAT) else load(weights).to(best_device())
+    # Other threads may be using the caller's network, so its settings are changed on a copy.
+    net = deepcopy(net).eval() if any(layer.training for layer in net.modules()) else copy(net)
+    net.self_ensemble = net.self_ensemble if self_ensemble is None else self_ensemble
     upscaler = Upscaler(net, tile)
-    with _eval_mode(net, self_ensemble):
-        if isinstance(image, Image.Image):
-            check_image(image)
-            picture = from_pil(image)
-            if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
-                raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")
-            return replace(picture, pixels=upscaler(picture.pixels)).to_pil()
-        result = upscaler(_validate_array(image)).astype(image.dtype, copy=False)
-        return result[..., 0] if image.ndim == 2 else result
+    if isinstance(image, Image.Image):
+        check_image(image)
+        picture = from_pil(image) if keep_metadata else without_private_metadata(from_pil(image))
+        if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
+            raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")
+        return replace(picture, pixels=upscaler(picture.pixels)).to_pil()
+    result = upscaler(_validate_array(image)).astype(image.dtype, copy=False)
+    return result[..., 0] if image.ndim == 2 else result
 
 
 def _validate_array(array: np.ndarray) -> np.ndarray:
@@ -61,13 +64,3 @@ def _validate_array(array: np.ndarray) -> np.ndarray:
     if not -0.5 <= array.min() <= array.max() <= 1.5:  # Resampling overshoots a little. 0 to 255 is a mistake.
         raise InputError(f"image has floats from {array.min()} to {array.max()}. Scale them to [0, 1].")
     return np.atleast_3d(array.astype(np.float32, copy=False))
-
-
-@contextmanager
-def _eval_mode(net: MAT, self_ensemble: bool | None) -> Iterator[None]:
-    training, ensemble = net.training, net.self_ensemble
-    net.eval().self_ensemble = ensemble if self_ensemble is None else self_ensemble
-    try:
-        yield
-    finally:
-        net.train(training).self_ensemble = ensemble

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mat_arch.errors import InputError
-from mat_arch.images.finding import IMAGE_SUFFIXES, find_images
+from mat_arch.images.finding import IMAGE_SUFFIXES, WRITABLE_SUFFIXES, find_images, report_skipped
+from mat_arch.images.provenance import digest, read_origin
 
 LOSSLESS_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp")
-# Folders are searched for these too, so that each such file is upscaled or reported, and none is silently skipped.
-SUFFIXES = (*IMAGE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif", ".heic", ".heif", ".avif", ".jxl")
+SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".avif", ".jxl")  # A phone's formats count as failures, not as skipped.
 
 
 class Job(NamedTuple):
@@ -38,7 +38,7 @@ def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, c
     jobs = []
     for source, target in pairs:
         targets = (target, target.with_name(f"{target.name}.compare.png"))[: 1 + compare]
-        error = None if source.exists() else "no such file or folder. Check the path."
+        error = None if source.is_file() else "no such file or folder. Check the path."
         for path in targets:
             if _file_id(path) in protected:
                 error = f"its output would overwrite the input {path}. Give another -o."
@@ -51,8 +51,8 @@ def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, c
 def _single_pair(inputs: list[Path], output: Path, format: str | None) -> tuple[Path, Path]:
     if len(inputs) > 1 or inputs[0].is_dir():
         raise InputError(f"{output} names one image, but the input is a folder or several files. Give -o a folder.")
-    if output.suffix.lower() not in IMAGE_SUFFIXES:
-        raise InputError(f"{output}: cannot write this format. Use one of {', '.join(IMAGE_SUFFIXES)}.")
+    if output.suffix.lower() not in WRITABLE_SUFFIXES:
+        raise InputError(f"{output}: cannot write this format. Use one of {', '.join(WRITABLE_SUFFIXES)}.")
     if format is not None:
         raise InputError(f"--format is for a folder: the suffix of {output} says its format. Leave one of them out.")
     return inputs[0], output
@@ -106,7 +106,16 @@ def _images_in(folder: Path, output: Path) -> list[Path]:
         found = [path for path in found if not path.parent.resolve().is_relative_to(result)]
     if not found:
         raise InputError(f"{folder}: no images in or below it ({', '.join(IMAGE_SUFFIXES)}). Check the path.")
-    return found
+    return _without_results(found)
+
+
+def _without_results(files: list[Path]) -> list[Path]:
+    """Leave out what an earlier run has made from another of `files`."""
+    origins = {path: origin for path in files if (origin := read_origin(path, verify=False))}
+    sources = {digest(path.read_bytes()) for path in files if origins and os.access(path, os.R_OK)}
+    results = {path for path, origin in origins.items() if origin.source in sources}
+    report_skipped(sorted(results), "that were upscaled from other inputs")
+    return [path for path in files if path not in results]
 
 
 def _file_id(path: Path) -> tuple[int, int] | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,16 +19,16 @@ from mat_arch.weights.fitting import load
 
 
 def run_jobs(
-    jobs: Sequence[Job], weights: Path, scale: int | None, tile: int | None, self_ensemble: bool, overwrite: bool
+    jobs: Sequence[Job], weights: Path, scale: int | None, self_ensemble: bool, **settings: Any
 ) -> Counter[str] | None:
-    """Run `jobs`. Return the counts of `Batch.run` summed over all processes on rank 0, and None on other ranks."""
+    """Run `jobs` in a `Batch` with `settings`. Return its counts, summed over all processes, on rank 0 only."""
     net = load(weights, self_ensemble=self_ensemble)
     if scale not in (None, net.upscale):
         raise InputError(f"{weights} upscales by {net.upscale}, not {scale}. Leave out --scale, or use other weights.")
     device = best_device(int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    batch = Batch(net.to(device), tile, overwrite)
+    batch = Batch(net.to(device), **settings)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return batch.run(jobs)
     # The ranks need only a key-value store. The timeout is long because one may finish long before another.

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from mat_arch.archs.mat_arch import MAT
-from mat_arch.errors import InputError
+from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.images.picture import has_alpha, max_value
 from mat_arch.upscale import alpha, memory, tiling
-from mat_arch.utils.devices import is_out_of_memory
 
 USABLE_MEMORY = 0.7  # Fraction of the free memory. The rest is for allocator overhead, and reading and writing files.
 LUMA = (0.299, 0.587, 0.114)
@@ -89,7 +88,12 @@ class Upscaler:
 
         def compute(row: slice, column: slice) -> Tensor:
             x = torch.from_numpy(pixels[row, column].astype(np.float32, order="C")).to(self.net.mean.device)
-            return self._forward(x.div_(peak).permute(2, 0, 1).to(self.net.mean.dtype))
+            y = self._forward(x.div_(peak).permute(2, 0, 1).to(self.net.mean.dtype))
+            if not y.sum().isfinite():
+                raise InputError(
+                    "the network's output is not finite. Use other weights, such as an earlier checkpoint."
+                )
+            return y
 
         def store(top: int, left: int, block: Tensor) -> None:
             block = block.clamp_(0, 1) if peak == 1 else block.clamp_(0, 1).mul_(peak).round_()

@@ -15,12 +15,6 @@ def best_device(index: int = 0) -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # On a CPU and on MPS, torch raises a plain RuntimeError.
-    words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or any(word in str(error) for word in words)
-
-
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _AUTOCAST_DTYPES.get(precision), enabled=precision in _AUTOCAST_DTYPES)
 

@@ -22,10 +22,15 @@ def format_table(rows: Sequence[Row]) -> str:
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    writer.writerow({name: _as_text(name) for name in rows[0]})
+    writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
     with atomic_write(path) as file:
         file.write(text.getvalue().encode(errors="surrogateescape"))
+
+
+def _as_text(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@") else value
 
 
 def _format_cell(value: Any) -> str:

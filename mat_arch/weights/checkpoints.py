@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
+from mat_arch.archs.mat_arch import RECORD_KEY
 from mat_arch.errors import InputError
 from mat_arch.utils.files import atomic_write
 from mat_arch.weights import NAMES_HINT, locate
@@ -32,6 +34,7 @@ class Weights(NamedTuple):
     state: State
     config: Config | None
     key: str | None
+    class_name: str | None = None  # Of the network that was saved, if the file records it.
 
 
 def read_file(path: str | PathLike[str]) -> dict[str, Any]:
@@ -65,7 +68,7 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
     if not locate(path).is_file():
         raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
     content = read_file(locate(path))
-    config = _stored_config(path, content.pop(METADATA_KEY, None))
+    record = _stored_record(path, content.pop(METADATA_KEY, None))
     if key is not None and key not in (*content, *PARAM_KEYS):
         raise InputError(f"{path}: has no entry {key!r}. Ask for 'params_ema' or 'params'.")
     key = next((name for name in (key, *PARAM_KEYS) if name in content), None)
@@ -75,37 +78,56 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
             f"{path}: holds no weights (its entries are {', '.join(map(str, list(content)[:5])) or 'none'}). "
             "Give a file with 'params_ema', 'params' or a bare state dict, such as models/net_g_latest.pth."
         )
-    return Weights({_WRAPPER_PREFIXES.sub("", str(name)): value for name, value in state.items()}, config, key)
+    record = record or _record_in(state)
+    state = {_WRAPPER_PREFIXES.sub("", str(name)): value for name, value in state.items()}
+    return Weights(state, record.get("config"), key, record.get("class"))
 
 
-def write_checkpoint(path: str | PathLike[str], entries: Mapping[str, State], config: Config | None) -> None:
-    """Save state dicts as BasicSR does, atomically. A `config` is stored beside them, with the format's version."""
+def write_checkpoint(
+    path: str | PathLike[str], entries: Mapping[str, State], config: Config | None, **extras: str
+) -> None:
+    """Save state dicts as BasicSR does, atomically. A `config` is stored beside them, as are any `extras`."""
     content: dict[str, Any] = {key: _portable_state(state) for key, state in entries.items()}
     with atomic_write(Path(path)) as file:
-        torch.save(content if config is None else content | _metadata(config), file)
+        torch.save(content | extras | ({} if config is None else _metadata(config, *entries.values())), file)
 
 
 def write_safetensors(path: str | PathLike[str], state: State, config: Config) -> None:
     """Save one state dict and its configuration, atomically."""
     with atomic_write(Path(path)) as file:
-        file.write(safetensors.torch.save(_portable_state(state), metadata=_metadata(config)))
+        file.write(safetensors.torch.save(_portable_state(state), metadata=_metadata(config, state)))
+
+
+def _record_in(state: State) -> dict[str, Any]:
+    """Return what `MAT.describe` has put in the `_metadata` of a state dict, perhaps under a wrapper, or else {}."""
+    for name, entry in getattr(state, "_metadata", {}).items():
+        if RECORD_KEY in entry and not _WRAPPER_PREFIXES.sub("", name and f"{name}."):
+            return json.loads(entry[RECORD_KEY])
+    return {}
 
 
 def _portable_state(state: State) -> State:
-    return {_WRAPPER_PREFIXES.sub("", name): value.detach().cpu().contiguous() for name, value in state.items()}
+    """Return `state` on the CPU and without wrappers' prefixes. It keeps its record, so that a fork can check it."""
+    portable: Any = OrderedDict()
+    for name, value in state.items():
+        portable[_WRAPPER_PREFIXES.sub("", name)] = value.detach().cpu().contiguous()
+    if record := _record_in(state):
+        portable._metadata = {"": {RECORD_KEY: json.dumps(record)}}
+    return portable
 
 
-def _metadata(config: Config) -> dict[str, str]:
-    return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "config": config})}
+def _metadata(config: Config, state: State, *_: State) -> dict[str, str]:
+    record = {"format_version": FORMAT_VERSION, "class": _record_in(state).get("class"), "config": config}
+    return {METADATA_KEY: json.dumps(record)}
 
 
-def _stored_config(path: str | PathLike[str], metadata: str | None) -> Config | None:
+def _stored_record(path: str | PathLike[str], metadata: str | None) -> dict[str, Any]:
     if metadata is None:
-        return None
+        return {}
     try:
         stored = json.loads(metadata)
         if stored["format_version"] <= FORMAT_VERSION:
-            return dict(stored["config"])
+            return stored | {"config": dict(stored["config"])}
     except (LookupError, TypeError, ValueError):
         raise InputError(f"{path}: its stored configuration is damaged. Download or copy it again.") from None
     raise InputError(f"{path}: written by a newer mat_arch (format {stored['format_version']}). Upgrade mat_arch.")

@@ -6,24 +6,29 @@ from typing import Any
 
 from torch import nn
 
-from mat_arch.archs.mat_arch import MAT
+from mat_arch.archs.mat_arch import MAT, compare_networks
 from mat_arch.errors import InputError
 from mat_arch.studies.variant import MATVariant
 from mat_arch.weights import NAMES_HINT, locate
-from mat_arch.weights.checkpoints import Config, State, Weights, read_weights
+from mat_arch.weights.checkpoints import State, Weights, read_weights
 from mat_arch.weights.shapes import config_from_shapes, published_dilations
 
 _PUBLISHED_WINDOW_SIZES = [7, 9, 11], [13, 15, 17]
 
 
-def load(path: str | PathLike[str], key: str | None = None, **options: Any) -> MAT:
+def load(path: str | PathLike[str], key: str | None = None, strict: bool = True, **options: Any) -> MAT:
     """Return the network in a checkpoint or safetensors file, on the CPU and in eval mode.
 
     `path` may also name the package's own weights, such as `MAT_light_x4`. `key` is the checkpoint's entry, by default
     `params_ema`. `options` are constructor arguments that override the file's, such as `backend`, `self_ensemble`, or
-    the `dilations` of a file that stores no configuration.
+    the `dilations` of a file that stores no configuration. Without `strict`, a subclass's weights load as plain MAT.
     """
-    state, config, _ = read_weights(path, key)
+    state, config, _, class_name = read_weights(path, key)
+    if strict and class_name not in (None, "MAT"):
+        raise InputError(
+            f"{path} holds the weights of {class_name}, a subclass of MAT. Build that and load them into it, or give "
+            "strict=False to `mat_arch.load` to run them as plain MAT."
+        )
     try:
         config = config or config_from_shapes(state)
     except (LookupError, ValueError, ZeroDivisionError) as error:
@@ -59,7 +64,7 @@ def fitted_weights(
     weights, expected = read_weights(path, key), net.state_dict()
     fitting, differences = _compare_shapes(path, weights.state, expected)
     if weights.config or not resuming:
-        differences = _compare_configs(weights.config, getattr(net, "config", {})) + differences
+        differences = _compare_configs(weights, net) + differences
     if not fitting:
         fix = "None of its weights fit. Give the weights of this network."
     elif complete and len(fitting) < len(expected):
@@ -91,11 +96,12 @@ def _compare_shapes(path: object, state: State, expected: State) -> tuple[State,
     return fitting, differences + [f"{name} has no place in the network" for name in state if name not in expected]
 
 
-def _compare_configs(stored: Config | None, config: Config) -> list[str]:
-    """Return a line for each constructor argument that differs between a file and `network_g`."""
-    if stored:
-        differing = [name for name, value in config.items() if stored.get(name, value) != value]
-        return [f"{name} is {stored[name]} in the file and {config[name]} in network_g" for name in differing]
+def _compare_configs(weights: Weights, net: Any) -> list[str]:
+    """Return a line for the class, and for each constructor argument, that differs between a file and `net`."""
+    config = getattr(net, "config", {})
+    if weights.config:
+        wanted = net.describe() if hasattr(net, "describe") else {"class": weights.class_name, "config": config}
+        return compare_networks({"class": weights.class_name, "config": weights.config}, wanted)
     # Dilations leave no trace in a state dict, and the authors' files hold nothing else.
     published = config.get("kernel_sizes") in _PUBLISHED_WINDOW_SIZES and published_dilations(config["kernel_sizes"])
     if published and config["dilations"] != published:

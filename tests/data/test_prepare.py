@@ -129,6 +129,8 @@ def test_bad_sources_are_named_and_leave_no_set(job, photos, tmp_path):
     (photos / "c.png").write_bytes((photos / "c.png").read_bytes()[:200])
     assert "c.png is damaged" in error_from(f"{job} hr Set")
     save(photos / "c.png", noise(3, 50))
+    for name in "ab":
+        (photos / f"{name}.png").unlink()
     assert "c.png has a side of fewer" in error_from(f"{job} hr Set")
     assert not list(tmp_path.glob("Set/*"))
 
@@ -157,12 +159,12 @@ def test_benchmark_neither_mixes_sets_nor_overwrites_originals(photos, tmp_path)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs PngSuite")
-def test_every_kind_of_png_becomes_8_bit_grey_or_colour(tmp_path):
+def test_every_kind_of_png_becomes_grey_or_colour(tmp_path):
     shutil.copytree(SHARED / "data/formats/pngsuite", "hr", ignore=shutil.ignore_patterns("s0*", "cd[fhs]*"))
     prepare("train hr Set --scale 2")
     images = crops("Set").values()
     assert len(images) == len(list(tmp_path.glob("hr/*.png")))
-    assert {(image.dtype.name, image.shape[2:]) for image in images} == {("uint8", ()), ("uint8", (3,))}
+    assert {(image.dtype.name, image.shape[2:]) for image in images} == {("uint8", ()), ("uint16", ()), ("uint8", (3,))}
 
 
 def test_options_keeps_an_edited_file(tmp_path):

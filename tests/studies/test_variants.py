@@ -97,7 +97,7 @@ def test_a_variant_with_mats_shapes_is_never_taken_for_mat(tmp_path, monkeypatch
     net, plain = MATVariant(**TINY, ffn="SiLUStar"), mat_arch.MAT(**TINY)
     ours, bare, theirs = (tmp_path / f"{name}.pth" for name in ("ours", "bare", "plain"))
     write_checkpoint(ours, {"params": net.state_dict()}, net.config)
-    write_checkpoint(bare, {"params": net.state_dict()}, None)
+    write_checkpoint(bare, {"params": dict(net.state_dict())}, None)
     write_checkpoint(theirs, {"params": plain.state_dict()}, plain.config)
     assert isinstance(mat_arch.load(ours).body[0].mabs[1].ffn, SiLUStar)
     for refused in (

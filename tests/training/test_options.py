@@ -163,7 +163,7 @@ def test_overrides_are_read_as_people_type_them(tmp_path):
         "d": "C:/a #1/b=c.pth",
         "e": "{}x2",
         "f": "{}",
-        "g": {"h": -1},
+        "g": {"h": "-1"},
     }
 
 
@@ -174,3 +174,27 @@ def test_a_file_inherits_from_its_base(tmp_path, train_file):
     assert (opt["network_g"]["depth"], opt["network_g"]["num_feat"]) == (4, 20)
     assert opt["train"]["scheduler"] == {"type": "LinearDecayLR"}
     assert opt["train"]["optim_g"] == {"type": "Adam", "lr": 1e-4}
+
+
+def test_numbers_are_decimal_and_quoted_text_stays_text(tmp_path):
+    (tmp_path / "a.yml").write_text("a: [010, 08, 1_000, 0x10, -007]\nb: ['no', '1:30', 1:30, '010']\nsuffix: no")
+    expected = {"a": [10, 8, 1000, 16, -7], "b": ["no", "1:30", "1:30", "010"], "suffix": "no", "name": "on"}
+    assert read_options(tmp_path / "a.yml", ["name='on'"]) == expected
+
+
+def test_a_quoted_number_is_a_number_where_one_is_wanted(train_file):
+    quoted = "train:total_iter='2e1'", "train:optim_g={type: Adam, lr: '1e-3', betas: ['0.5', '0.9']}"
+    opt = check(train_file, *quoted, "network_g:depth='3'", "val:metrics:psnr:test_y_channel='false'", "scale='2'")
+    assert (opt["train"]["total_iter"], opt["network_g"]["depth"], opt["scale"]) == (20, 3, 2)
+    assert opt["train"]["optim_g"] == {"type": "Adam", "lr": 0.001, "betas": [0.5, 0.9]}
+    assert opt["val"]["metrics"]["psnr"]["test_y_channel"] is False
+
+
+@pytest.mark.parametrize(
+    "level", ["[{0}, {0}, {0}]", "{{<<: [{0}, {0}, {0}]}}", "1 #" + "x" * 30_000], ids=["lists", "merges", "bytes"]
+)
+def test_a_file_past_the_limit_is_refused_at_once(tmp_path, level):
+    lines = ["a0: &a0 {b: 1}", *(f"a{i + 1}: &a{i + 1} {level.format(f'*a{i}')}" for i in range(40))]
+    (tmp_path / "a.yml").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="limit of 1,000,000 bytes"):
+        read_options(tmp_path / "a.yml")

@@ -74,6 +74,7 @@ def test_a_network_of_another_scale_is_named(tmp_path, train_file):
 def test_the_log_says_which_types_run_as_ours(whole):
     assert "Running SRModel as MATModel." in whole.output
     assert "Running PairedImageDataset as MATPairedDataset." in whole.output
+    assert "PairedImageDataset" not in (whole.root / "experiments/run/options.yml").read_text()
 
 
 def test_another_model_keeps_keys_of_its_own(tmp_path, train_file):

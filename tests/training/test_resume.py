@@ -126,7 +126,7 @@ def test_a_forks_run_with_dilations_of_its_own_resumes(tmp_path, train_file):
     network = {"type": "MAT", "num_feat": 30, "num_block": 1, "depth": 2, "num_head": 3, "dilations": [[1] * 3] * 2}
     settings = f"network_g={network}", "datasets:val=~", "datasets:train:batch_size_per_gpu=1", "--auto_resume"
     first = run(tmp_path, train_file, *settings, "train:total_iter=1").succeeded()
-    torch.save({"params": first.checkpoint(1)["params"]}, tmp_path / "experiments/run/models/net_g_1.pth")
+    torch.save({"params": dict(first.checkpoint(1)["params"])}, tmp_path / "experiments/run/models/net_g_1.pth")
     assert run(tmp_path, train_file, *settings, "train:total_iter=2").succeeded().states() == [1, 2]
 
 

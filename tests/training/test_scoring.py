@@ -97,7 +97,7 @@ def test_wrong_weights_are_refused_before_anything_is_made(tmp_path, score, sett
 
 def test_weights_in_the_authors_form_are_held_to_the_published_dilations(tmp_path, score):
     light = {"num_feat": 30, "num_block": 1, "depth": 2, "num_head": 3, "upscale": 2}
-    torch.save({"params_ema": mat_arch.MAT(**light).state_dict()}, tmp_path / "plain.pth")
+    torch.save({"params_ema": dict(mat_arch.MAT(**light).state_dict())}, tmp_path / "plain.pth")
     network = {"type": "MAT", "dilations": [[1, 1, 1], [2, 2, 2]], **light}
     score(f"network_g={network}", "path:pretrain_network_g=plain.pth").refused("[[1, 1, 1], [9, 7, 5]]")
 

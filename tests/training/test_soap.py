@@ -167,3 +167,9 @@ def test_a_flat_patch_can_count_by_its_peak_error():
     assert PatchRMSELoss(flat_weight=3)(output, target) == pytest.approx((3 * 0.1 + textured) / 2, rel=1e-5)
     PatchRMSELoss(flat_weight=3)(target.requires_grad_(), target.detach()).backward()
     assert target.grad.eq(0).all()
+
+
+def test_the_bias_of_one_head_is_trained_as_it_would_be_beside_another():
+    gradients = torch.randn(6, 2, 5, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    (alone,), (twins,) = (optimized([[each[:1].expand(heads, 5, 5).clone()] for each in gradients]) for heads in (1, 2))
+    torch.testing.assert_close(alone[0], twins[0])

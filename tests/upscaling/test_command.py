@@ -96,9 +96,9 @@ def test_a_second_run_continues_the_first(upscale):
     make("in/a.png", "in/b.jpg")
     upscale("in", "-o", "in/big")
     Path("in/big/b.png").unlink()
-    Image.new("RGB", (2, 6)).save("in/big/a.png")
+    before = Path("in/big/a.png").stat().st_ino
     assert "1 upscaled, 1 there already" in upscale("in", "-o", "in/big")
-    assert widths("in/big") == {"a.png": 1, "b.png": 2} and not np.any(Image.open("in/big/a.png"))
+    assert widths("in/big") == {"a.png": 1, "b.png": 2} and Path("in/big/a.png").stat().st_ino == before
     assert "2 upscaled" in upscale("in", "-o", "in/big", "--overwrite")
     np.testing.assert_array_equal(Image.open("in/big/a.png"), doubled(noise(3, 1)))
 
@@ -183,9 +183,9 @@ def test_reading_and_writing_overlap_the_network(upscale, monkeypatch):
         monkeypatch.setattr(owner, name, waiting)
 
     make("in/1.png", "in/2.png", "in/3.png")
-    meet(writing, "write_picture", lambda picture, path: path.stem == "1")
+    meet(writing, "write_picture", lambda picture, path, *_: path.stem == "1")
     meet(upscaler.Upscaler, "__call__", lambda self, pixels: pixels.shape[1] == 2)
-    meet(reading, "decode", lambda image: image.width == 3)
+    meet(reading, "decode", lambda image, _: image.width == 3)
     assert "3 upscaled" in upscale("in", "-o", "out")
 
 

@@ -124,9 +124,12 @@ class _Cache(FunctionCache):
         return codegen.magic_tuple()  # the file name identifies the kernel, its variant and its sources
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with suppress(OSError):
+        try:
             return self._load_overload(sig, target_context)
+        except Exception:  # A damaged file may raise anything. Emptying the index has the kernel compiled again.
+            with suppress(OSError):
+                self.flush()
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(OSError):
+        with suppress(Exception):  # A cache that cannot be written only costs time.
             super().save_overload(sig, data)
