@@ -30,12 +30,26 @@ def exit_on_input_error() -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        sys.exit("error: out of memory. Close other programs, or use smaller images, patches or batches.")
+        sys.exit(
+            "error: out of memory. Close other programs, or use smaller images or batches, or fewer loader workers."
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` means that memory ran out. torch and OpenCV say so only in the message."""
-    words = ("out of memory", "allocate memory", "not enough memory", "insufficient memory", "bad_alloc")
+    words: tuple[str, ...] = (
+        "out of memory",
+        "allocate memory",
+        "not enough memory",
+        "insufficient memory",
+        "bad_alloc",
+    )
+    words += (
+        "alloc_failed",
+        "shared memory",
+        "</torch_",
+        "is killed by signal",
+    )  # In cuBLAS, and in a loader's worker.
     return type(error).__name__.endswith("MemoryError") or any(word in str(error).lower() for word in words)
 
 

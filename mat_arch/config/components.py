@@ -47,8 +47,8 @@ def check_component(
         elif not takes_any or get_close_matches(key.lower(), known, cutoff=0.75):  # A near miss is a typo.
             hint = f"Did you mean {schema.HOMES[key]}?" if key in schema.HOMES else suggest(key, known, f"{where}.")
             raise InputError(f"{where}.{key} is not a known key. {hint}")
-    wants_text = {each.name for each in named if isinstance(each.default, str) or "str" in str(each.annotation)}
-    section |= {key: unquote_numbers(section[key]) for key in section.keys() & defaults.keys() - wants_text}
+    numeric = {each.name for each in named if _takes_numbers(each)}
+    section |= {key: unquote_numbers(value) for key, value in section.items() if key in numeric}
     for key, default in defaults.items():
         if default is inspect.Parameter.empty and section.get(key) is None:
             raise InputError(f"{where}.{key} is missing, and {section['type']} needs it. Add it.")
@@ -56,6 +56,13 @@ def check_component(
             kind = "true or false" if isinstance(default, bool) else "a number"
             raise InputError(f"{where}.{key} is {section[key]!r}. Make it {kind}.")
     return found
+
+
+def _takes_numbers(parameter: inspect.Parameter) -> bool:
+    """Return whether a parameter's annotation, or else its default, shows that it takes numbers or flags."""
+    if parameter.annotation is not parameter.empty:
+        return any(kind in str(parameter.annotation) for kind in ("int", "float", "bool"))
+    return parameter.default is parameter.empty or isinstance(parameter.default, int | float | tuple | list)
 
 
 def build_or_raise(where: str, build: Callable[[], Any]) -> Any:

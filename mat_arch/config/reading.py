@@ -109,7 +109,9 @@ def unquote_numbers(value: Any) -> Any:
         return {key: unquote_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [unquote_numbers(item) for item in value]
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+.\d_e]*\d\.?|true|false", value, re.IGNORECASE)
+    is_number = isinstance(value, str) and re.fullmatch(
+        r"[-+]?[.\d_]*\d\.?(e[-+]?\d+)?|true|false", value, re.IGNORECASE
+    )
     return _parse(value, value) if is_number else value
 
 

@@ -1,7 +1,7 @@
 """Which images a `datasets` entry uses, which LR image belongs to which HR image, and whether their sizes agree."""
 
 import re
-from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -15,7 +15,6 @@ from mat_arch.images.lmdb_layout import read_lines
 from mat_arch.images.resize import mod_crop
 
 _HR_ENDING = re.compile(r"[-_. ](hr|gt|hq)$", re.IGNORECASE)
-_LR_ENDINGS = ("LR", "lr", "LQ", "lq")
 
 
 class HRImages:
@@ -76,11 +75,19 @@ class Pairs(HRImages):
         """Map each HR name to its LR name, by `template` or by the endings of DIV2K and the benchmarks."""
         available = set(self.lq.names) - self._same_files or self._same_files
         templates = [template, "{}", *(f"{{}}{mark}{self.scale}" for mark in ("x", "X", "_x", "_LRBI_x"))]
+        parts = (name.rpartition("/") for name in sorted(available))
+        by_bare_name = {
+            folder + slash + _without_role(stem, self.scale): folder + slash + stem for folder, slash, stem in parts
+        }
         gt_names: dict[str, str] = {}
         for name in self.all_names:
             folder, slash, stem = name.rpartition("/")
-            guesses = (place + guess for place in (folder + slash, "") for guess in _lr_names(stem, templates))
-            match = next((guess for guess in guesses if guess in available), None)
+            bare, places = _without_role(stem, self.scale), (folder + slash, "")
+            guesses = (
+                place + each.replace("{}", base) for base in (stem, bare) for place in places for each in templates
+            )
+            candidates = chain(guesses, (by_bare_name.get(place + bare, "") for place in places))
+            match = next((guess for guess in candidates if guess in available), None)
             if match is None:
                 raise InputError(
                     f"{self.gt.path(name)} has no ×{self.scale} LR image in {self.lq.root}. Add it or prepare the set "
@@ -120,15 +127,10 @@ class Pairs(HRImages):
         return None
 
 
-def _lr_names(stem: str, templates: list[str]) -> Iterator[str]:
-    """Yield the names that the LR image of `stem` may have, the most specific first."""
-    bare = _HR_ENDING.sub("", stem)
-    yield from (template.replace("{}", stem) for template in templates[:1] if template != "{}")
-    if bare != stem:
-        yield from (stem[: len(bare) + 1] + ending for ending in _LR_ENDINGS)
-    for base in dict.fromkeys([stem, bare]):
-        yield from (template.replace("{}", base) for template in templates)
-        yield from (f"{base}_{ending}" for ending in _LR_ENDINGS)
+def _without_role(stem: str, scale: int) -> str:
+    """Return a name without the part that says which side of a pair it is, such as `_HR`, `_LRx4` or `LR_`."""
+    role = rf"(hr|gt|hq|lr|lq)([-_]?x?{scale})?"
+    return re.sub(rf"^{role}[-_. ]|[-_. ]{role}$", "", stem, count=1, flags=re.IGNORECASE)
 
 
 def open_images(opt: Options) -> HRImages:

@@ -1,5 +1,6 @@
 """Checks the files of our datasets, before a run creates anything."""
 
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,8 @@ def check_datasets(opt: Options) -> list[str]:
         scored = images.held_out if key == "train" else images.names
         with ThreadPoolExecutor() as pool:  # Only the images that are scored are few enough to decode.
             list(pool.map(partial(images.check, decode=True), scored))
+        # A resumed run can then tell whether its best score is from the same images.
+        dataset["scored_images"] = zlib.crc32(str([(name, images.gt.size(name)) for name in scored]).encode())
         for name in images.names if key == "train" else ():
             images.check(name, decode=False)
         if images.too_small:

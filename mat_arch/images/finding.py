@@ -9,18 +9,15 @@ from mat_arch.errors import InputError
 
 WRITABLE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 IMAGE_SUFFIXES = (*WRITABLE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif")
-# Images that we cannot read. No command passes over one without saying so.
-UNREADABLE_SUFFIXES = (
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".hdr", ".psd", ".tga", ".dds", ".ico", ".qoi"),
-    *(".pbm", ".pgm", ".ppm", ".pnm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".dcm"),
-)
+_NOT_IMAGES = (".txt", ".md", ".csv", ".json", ".yml", ".xml", ".xmp", ".db", ".ini")  # Skipped without a word.
 _reported: set[str] = set()
 
 
 def find_files(folder: Path) -> list[Path]:
     """Return the files in and below `folder`, sorted. Hidden ones, such as macOS's `._a.png`, are left out.
 
-    Links are followed, but no folder is entered twice, and neither is one that contains `folder`.
+    Links are followed, but no folder is entered twice, and neither is one that contains `folder`. A folder
+    that cannot be entered is returned among the files.
     """
     found: list[Path] = []
     pending = deque([folder] if folder.is_dir() else [])
@@ -28,17 +25,19 @@ def find_files(folder: Path) -> list[Path]:
     while pending:
         current = pending.popleft()
         if current.resolve() in visited:
+            report_skipped([current], "that link to a folder already seen")
             continue
         visited.add(current.resolve())
         try:
             entries = sorted(os.scandir(current), key=lambda entry: entry.name)
-        except OSError as error:
-            raise InputError(f"{current} cannot be entered ({error.strerror}). Allow that, or move it away.") from None
+        except OSError:
+            entries = []
+            found.append(current)
         for entry in (entry for entry in entries if not entry.name.startswith(".")):
             path = current / entry.name
             if not entry.is_symlink() and entry.is_dir():
                 pending.appendleft(path)  # Before any link, so that a folder is found under its own name.
-            elif entry.is_symlink() and path.is_dir():
+            elif entry.is_symlink() and os.path.isdir(path):  # noqa: PTH112 (it never raises)
                 pending.append(path)
             else:
                 found.append(path)
@@ -46,11 +45,16 @@ def find_files(folder: Path) -> list[Path]:
 
 
 def find_images(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
-    """Return the files of `find_files` that have one of `suffixes`, and name any other image or broken link."""
-    files = find_files(folder)
-    others = [path for path in files if path.suffix.lower() not in suffixes]
-    report_skipped([path for path in others if path.suffix.lower() in UNREADABLE_SUFFIXES], "in formats we cannot read")
-    report_skipped([path for path in others if not path.exists()], "that are broken links")
+    """Return the files of `find_files` that have one of `suffixes`, and name whatever else might hold images."""
+    return select_images(find_files(folder), suffixes)
+
+
+def select_images(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """Return the `files` that have one of `suffixes`. Name the others, and broken links and closed folders."""
+    unusable = {path for path in files if not os.path.isfile(path)}  # noqa: PTH113 (it never raises)
+    report_skipped(sorted(unusable), "that cannot be opened or entered")
+    files = [path for path in files if path not in unusable]
+    report_skipped([path for path in files if path.suffix.lower() not in suffixes + _NOT_IMAGES], "of other formats")
     return [path for path in files if path.suffix.lower() in suffixes]
 
 

@@ -38,10 +38,10 @@ def required_size(environment: lmdb.Environment) -> int:
     return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
-def read_index(root: Path) -> dict[str, Size]:
+def read_index(root: Path, index: str = META_INFO) -> dict[str, Size]:
     """Return the image size for each key in meta_info.txt, whose lines look like `0001_s001.png (480,480,3) 1`."""
     sizes = {}
-    for line in read_lines(root / META_INFO):
+    for line in read_lines(root / index):
         if not (match := _INDEX_LINE.fullmatch(line)):
             raise damaged_lmdb_error(root, f"{META_INFO} has the line {line!r}")
         sizes[match[1]] = int(match[2]), int(match[3])

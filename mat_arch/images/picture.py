@@ -1,25 +1,17 @@
 """`Picture`, which holds an image's pixels and metadata, and its conversion from Pillow's modes."""
 
 import io
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms
-from PIL.ExifTags import IFD, Base
 
 from mat_arch.errors import InputError
+from mat_arch.images.exif import read_exif
 
 _PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
 GREY_16_MODES = ("I;16", "I;16L", "I;16B", "I;16N")
-# The EXIF tags that say nothing of a place or a device: authorship, titles, dates, exposure and colour.
-_PUBLIC_TAGS = {
-    *(Base.Artist, Base.Copyright, Base.XPAuthor, Base.ImageDescription, Base.XPTitle, Base.Rating),
-    *(Base.DateTime, Base.DateTimeOriginal, Base.DateTimeDigitized, Base.XResolution, Base.YResolution),
-    *(Base.ExposureTime, Base.FNumber, Base.ISOSpeedRatings, Base.ExposureBiasValue, Base.FocalLength, Base.Flash),
-    *(Base.ResolutionUnit, Base.ColorSpace, Base.Gamma, Base.WhitePoint, Base.PrimaryChromaticities, Base.ExifVersion),
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +56,7 @@ def from_pil(image: Image.Image, pixels: np.ndarray | None = None) -> Picture:
         if key is not None:
             opaque = (pixels != key).any(axis=2, keepdims=True)
             pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
-    orientation, exif = _split_exif(image)
+    orientation, exif = read_exif(image)
     return apply_orientation(Picture(pixels, icc, exif, _read_dpi(image)), orientation)
 
 
@@ -84,18 +76,6 @@ def _transparent_colour(image: Image.Image) -> Any:
     if image.mode in ("1", "L") and key < 2**depth:  # Newer Pillows have scaled it already, past this bound.
         return key * 255 // (2**depth - 1)
     return np.right_shift(key, 8) if (image.mode, depth) == ("RGB", 16) else key
-
-
-def without_private_metadata(picture: Picture) -> Picture:
-    """Return `picture` with only those EXIF tags that are known to identify neither a place nor a device."""
-    old, new = Image.Exif(), Image.Exif()
-    with suppress(Exception):  # Broken EXIF is dropped.
-        old.load(picture.exif)
-        new.update({tag: value for tag, value in old.items() if tag in _PUBLIC_TAGS})
-        if details := {tag: value for tag, value in old.get_ifd(IFD.Exif).items() if tag in _PUBLIC_TAGS}:
-            new[IFD.Exif] = details
-        return replace(picture, exif=new.tobytes() if new else b"")
-    return replace(picture, exif=b"")
 
 
 def apply_orientation(picture: Picture, orientation: int) -> Picture:
@@ -132,21 +112,6 @@ def _to_array(image: Image.Image) -> np.ndarray:
         return collapse_grey_palette(image, np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")))
     mode = {"1": "L", "L": "L", "LA": "LA", "La": "LA", "RGBA": "RGBA", "RGBa": "RGBA"}.get(image.mode, "RGB")
     return np.asarray(image if mode == image.mode else image.convert(mode))
-
-
-def _split_exif(image: Image.Image) -> tuple[int, bytes]:
-    """Return the orientation, and the EXIF without the orientation and size. Ignore broken EXIF, as viewers do."""
-    orientation, rest = 1, b""
-    with suppress(Exception):
-        orientation = image.getexif().get(Base.Orientation, 1)
-        exif = Image.Exif()
-        exif.load(image.info.get("exif") or b"")
-        for tag in (Base.Orientation, Base.ImageWidth, Base.ImageLength):
-            exif.pop(tag, None)
-        for tag in (Base.ExifImageWidth, Base.ExifImageHeight) if IFD.Exif in exif else ():
-            exif.get_ifd(IFD.Exif).pop(tag, None)
-        rest = exif.tobytes() if exif else b""
-    return orientation, rest
 
 
 def _read_dpi(image: Image.Image) -> tuple[float, float] | None:

@@ -7,6 +7,7 @@ decodes TIFFs of more than 8 bits.
 import io
 import logging
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,13 +17,15 @@ import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base
+from tqdm import tqdm
 
 from mat_arch.errors import InputError
-from mat_arch.images.picture import GREY_16_MODES, Picture, collapse_grey_palette, from_pil
+from mat_arch.images.picture import GREY_16_MODES, Picture, collapse_grey_palette, from_pil, has_alpha, max_value
 
 MAX_PIXELS = 150_000_000  # The largest input. Pillow refuses to open images above 179 million pixels.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")  # Some of Pillow's other formats start external programs.
 _PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
+_BMP_V5 = 124  # The size of the header that can hold a colour profile.
 _MP_ENTRIES = 0xB002
 
 logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # libpng warns about every interlaced file.
@@ -48,7 +51,7 @@ def _describe_failure(content: bytes, error: Exception) -> str:
     unknown = isinstance(error, UnidentifiedImageError)
     if content.startswith(b"BM") and len(content) >= max(int.from_bytes(content[2:6], "little"), 26):
         return f"it is a BMP in a layout that cannot be read ({'unknown' if unknown else error}). Save it as PNG."
-    if unknown and content.startswith(b"\xff\xd8") and content.endswith(b"\xff\xd9"):
+    if unknown and content.startswith(b"\xff\xd8") and content.rstrip(b"\0").endswith(b"\xff\xd9"):
         return "it is a JPEG in a layout that cannot be read, such as 12 bits. Save it as a 16-bit PNG."
     if unknown and (layout := _describe_complete_tiff(content)):
         return f"it is a TIFF in a layout that cannot be read ({layout}). Save it as a PNG of 8 or 16 bits."
@@ -67,19 +70,22 @@ def _describe_complete_tiff(content: bytes) -> str | None:
     return None
 
 
-def read_bgr(content: bytes, name: object, keep_grey: bool = False) -> np.ndarray:
+def read_bgr(content: bytes, name: object, is_source: bool = False) -> np.ndarray:
     """Decode an image for a dataset: (H, W, 3) BGR without alpha, as uint8 or uint16. `name` is for errors.
 
-    With `keep_grey`, a grey image is (H, W).
+    If it `is_source` for `prepare`, a grey image is (H, W), and the loss of transparency is reported.
     """
     try:
         with open_image(content) as image:
             pixels = decode(image, content).pixels
     except InputError as error:
-        raise InputError(f"{name} is damaged or unsupported: {error}") from None
+        is_valid = str(error).startswith("it ")  # It is too large, an animation, or in a layout that we cannot read.
+        raise InputError(f"{name}{'' if is_valid else ' is damaged or is not an image'}: {error}") from None
+    if is_source and has_alpha(pixels) and pixels[..., -1].min() < max_value(pixels):
+        tqdm.write(f"{name}: using its colours without their transparency", sys.stderr)
     if pixels.shape[2] > 2:
         return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    return np.array(pixels[..., 0]) if keep_grey else cv2.cvtColor(pixels[..., 0], cv2.COLOR_GRAY2BGR)
+    return np.array(pixels[..., 0]) if is_source else cv2.cvtColor(pixels[..., 0], cv2.COLOR_GRAY2BGR)
 
 
 def check_image(image: Image.Image) -> None:
@@ -100,6 +106,9 @@ def decode(image: Image.Image, content: bytes) -> Picture:
     """Decode the `image` that `open_image` has opened from `content`."""
     if image.format == "PNG":
         return _decode_png(image, content)
+    if image.format == "BMP" and content[14] == _BMP_V5 and content[70:74] == b"DEBM":  # Pillow ignores this profile.
+        offset, length = struct.unpack_from("<2I", content, 126)
+        image.info["icc_profile"] = content[14 + offset :][:length]
     is_deep_tiff = image.format == "TIFF" and np.max(image.getexif().get(Base.BitsPerSample, 1)) > 8
     if is_deep_tiff and image.mode in ("RGB", "RGBA", *GREY_16_MODES):
         return _decode_deep_tiff(image, content)

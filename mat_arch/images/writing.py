@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mat_arch.errors import InputError
+from mat_arch.images.exif import tiff_credits
 from mat_arch.images.picture import Picture, has_alpha, max_value, to_8_bits, to_srgb
 from mat_arch.images.provenance import PNG_KEYWORD, Origin, seal
 from mat_arch.utils.files import atomic_write
@@ -102,6 +103,7 @@ def _write_tiff(picture: Picture, file: BinaryIO) -> None:
         predictor=True,
         bigtiff=pixels.nbytes > 2**32 - 2**25,
         metadata=None,
+        extratags=tiff_credits(picture.exif),
         software=picture.record,
     )
 

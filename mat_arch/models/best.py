@@ -17,7 +17,7 @@ class BestScores:
     def __init__(self, opt: dict[str, Any]) -> None:
         self.metrics = (opt.get("val") or {}).get("metrics") or {}
         self.records: dict[str, Any] = {}
-        keys = "name", "dataroot_gt", "dataroot_lq", "meta_info_file", "hold_out", "degradation", "color"
+        keys = "name", "dataroot_gt", "dataroot_lq", "scored_images", "degradation", "color"
         datasets = [each for each in opt["datasets"].values() if each["phase"] != "train"]
         settings = [[[each.get(key) for key in keys] for each in datasets], self.metrics]
         self._settings = json.dumps([*settings, bool((opt.get("val") or {}).get("self_ensemble"))], sort_keys=True)

@@ -1,15 +1,19 @@
 """Writing an LMDB in BasicSR's layout, one source image at a time, so that an interrupted run can resume."""
 
+import io
 import os
 from collections.abc import Container
 from pathlib import Path
 
 import lmdb
+from PIL import Image
 
 from mat_arch.errors import InputError
 from mat_arch.images.headers import png_shape
-from mat_arch.images.lmdb_layout import META_INFO, open_lmdb, required_size, source_of
+from mat_arch.images.lmdb_layout import META_INFO, damaged_lmdb_error, open_lmdb, required_size, source_of
 from mat_arch.utils.files import atomic_write
+
+EARLIER_INDEX = "meta_info.earlier.txt"  # The index of a finished set while more is added to it.
 
 
 class LmdbWriter:
@@ -20,6 +24,17 @@ class LmdbWriter:
         root.mkdir(parents=True, exist_ok=True)
         self._environment = open_lmdb(root)
         self.names = {source_of(key.decode()) for key in self._keys()}
+        with self._environment.begin() as transaction:
+            for key, crop in transaction.cursor():
+                try:
+                    Image.open(io.BytesIO(crop)).verify()
+                except Exception:  # Pillow raises several kinds for a damaged PNG.
+                    raise damaged_lmdb_error(root, f"the crop {key.decode()} fails its checksum") from None
+
+    def mark_unfinished(self) -> None:
+        """Set the index aside, so that training refuses the set until `finish`."""
+        if (self.root / META_INFO).exists():
+            (self.root / META_INFO).replace(self.root / EARLIER_INDEX)
 
     def _keys(self) -> list[bytes]:
         with self._environment.begin() as transaction:
@@ -39,6 +54,7 @@ class LmdbWriter:
         with self._environment.begin(buffers=True) as transaction, atomic_write(self.root / META_INFO) as index:
             for key, crop in transaction.cursor():
                 index.write(b"%b.png (%d,%d,%d) 1\n" % (bytes(key), *png_shape(crop)))
+        (self.root / EARLIER_INDEX).unlink(missing_ok=True)
         return self._environment.stat()["entries"]
 
     def close(self) -> None:

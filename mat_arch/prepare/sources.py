@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 def read_source(file: Path, min_side: int) -> np.ndarray:
     """Read a grey or BGR image. Raise InputError if a side is shorter than `min_side`."""
-    image = read_bgr(file.read_bytes(), file, keep_grey=True)
+    image = read_bgr(file.read_bytes(), file, is_source=True)
     if min(image.shape[:2]) < min_side:
         raise InputError(f"{file} has a side of fewer than {min_side} pixels. Remove it.")
     return image

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from mat_arch.errors import InputError
-from mat_arch.images.finding import find_images, report_skipped, require_images
+from mat_arch.images.finding import IMAGE_SUFFIXES, report_skipped, require_images
 from mat_arch.images.headers import peek_size
 from mat_arch.images.layout import SCALES, training_lmdb
 from mat_arch.images.lmdb_layout import META_INFO, read_index, source_of
 from mat_arch.images.resize import downscale, mod_crop
 from mat_arch.images.writing import encode_png
-from mat_arch.prepare.lmdb_writer import LmdbWriter
+from mat_arch.prepare.lmdb_writer import EARLIER_INDEX, LmdbWriter
 from mat_arch.prepare.sources import in_parallel, read_source
 
 CROP, STEP = 480, 240  # BasicSR's crop size and stride, which give DIV2K its usual 32,592 crops.
@@ -39,9 +39,8 @@ def write_training_set(
     roots = {scale: training_lmdb(out, scale) for scale in (1, *SCALES)}
     roots = {scale: root for scale, root in roots.items() if scale in (1, *scales) or root.exists()}
     for root in roots.values():
-        if (root / META_INFO).exists() and (
-            foreign := [key for key in read_index(root) if source_of(key) not in names]
-        ):
+        indexes = [index for index in (META_INFO, EARLIER_INDEX) if (root / index).exists()]
+        if foreign := [key for index in indexes for key in read_index(root, index) if source_of(key) not in names]:
             raise InputError(
                 f"{root} was made from other images, such as {foreign[0]}. To add to it, give its HR folders too. "
                 "To replace it, delete the set's .lmdb folders first. Or choose another OUT."
@@ -51,6 +50,8 @@ def write_training_set(
         writers = {scale: stack.enter_context(closing(LmdbWriter(root))) for scale, root in roots.items()}
         missing = {name: [scale for scale, writer in writers.items() if name not in writer.names] for name in names}
         todo = [name for name in names if missing[name]]
+        for writer in writers.values() if todo else ():
+            writer.mark_unfinished()
         for name, crops in in_parallel(lambda name: (name, crop(name, missing[name])), todo, "Cutting"):
             for scale in crops:
                 writers[scale].add(name, crops[scale])
@@ -58,7 +59,8 @@ def write_training_set(
 
 
 def _find_files(sources: list[Path], out: Path) -> list[Path]:
-    if any(file.parent == out for file in find_images(out)) and out.resolve() not in map(Path.resolve, sources):
+    holds_images = any(file.suffix.lower() in IMAGE_SUFFIXES for file in out.glob("[!.]*"))
+    if holds_images and out.resolve() not in map(Path.resolve, sources):
         raise InputError(f"{out} holds images, but the last argument is OUT. Add a folder for the result after it.")
     # An image counts once, even if its folder is given twice or lies within another.
     return list({file.resolve(): file for source in sources for file in require_images(source)}.values())

@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from mat_arch.config.reading import read_options
 from mat_arch.config.validation import Options
 from mat_arch.errors import InputError
 from mat_arch.utils.files import atomic_write, lock_output, remove_abandoned
+from mat_arch.weights.checkpoints import read_file
 
 _SHAPES_TRAINING = re.compile(r"(train|network_\w+|datasets\.train)\.(?!num_worker|pin_memory|name$).*|manual_seed")
 
@@ -43,7 +46,7 @@ def check_changed_options(resolved: Options, root: Path, finished: bool) -> list
                 f"{change} A resumed run goes on from its own weights. Give the run another `name`, or resume it with "
                 f"-opt {root / 'options.yml'}."
             )
-        if finished and key in before and key in now and _SHAPES_TRAINING.fullmatch(key):
+        if finished and _SHAPES_TRAINING.fullmatch(key):
             raise InputError(
                 f"{root} is finished, but {change} Raise train.total_iter, or give the run another `name`."
             )
@@ -62,7 +65,11 @@ def save_options(resolved: Options, root: Path, rank: int, changed_at: int | Non
     if rank:
         return
     if changed_at is not None and not (earlier := root / f"options_until_{changed_at}.yml").exists():
-        earlier.write_bytes((root / "options.yml").read_bytes())
+        shutil.copy(root / "options.yml", earlier)
+    if not (root / "options.yml").exists() and (
+        archives := sorted(root.parent.glob(f"{escape(root.name)}_archived_*"))
+    ):
+        shutil.copymode(archives[-1], root)  # The new folder is as private as the one that it replaces.
     command = " ".join(shlex.join(sys.argv[1:]).splitlines())
     text = f"# Resolved from: {command}\n" + yaml.safe_dump(resolved, allow_unicode=True, sort_keys=False)
     with atomic_write(root / "options.yml") as file:
@@ -71,8 +78,8 @@ def save_options(resolved: Options, root: Path, rank: int, changed_at: int | Non
 
 def remove_superseded(root: Path, iteration: int, keep: int | None) -> None:
     """After a save, delete the `latest` of an earlier end of the run, and all but the last `keep` checkpoints."""
-    if not (root / "training_states" / f"{iteration}.state").is_file():  # BasicSR's own models ignore a failed save.
-        return
+    for file in root / "models" / f"net_g_{iteration}.pth", root / "training_states" / f"{iteration}.state":
+        read_file(file)  # BasicSR's own models only warn of a failed save. This raises InputError.
     for latest in root.glob("models/net_*_latest.pth"):
         latest.unlink()
     saved = sorted(int(path.stem) for path in root.glob("training_states/*.state") if path.stem.isdecimal())

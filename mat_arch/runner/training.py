@@ -14,6 +14,7 @@ from basicsr.models import build_model
 from basicsr.utils import get_root_logger
 from torch import nn
 
+from mat_arch.config.options import uses_our_model
 from mat_arch.config.validation import Options
 from mat_arch.data.sampler import BatchPlan, build_train_loader
 from mat_arch.errors import DivergedError, InputError
@@ -129,6 +130,8 @@ class TrainingRun:
             and self.iteration > self.start
         ):
             self.save(self._epoch_at(self.iteration), self.iteration)  # So that a finished run can be extended.
+        if not uses_our_model(self.opt) and not all(each.isfinite().all() for each in self.model.net_g.parameters()):
+            raise DivergedError(f"the network is not finite at iteration {self.iteration:,}. Lower the learning rate.")
         self.model.save(epoch, current_iter)
         if current_iter != -1 and self.opt["rank"] == 0:
             remove_superseded(root, current_iter, keep)

@@ -18,7 +18,8 @@ from tqdm import tqdm
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.images import reading, writing
-from mat_arch.images.picture import Picture, has_alpha, without_private_metadata
+from mat_arch.images.exif import public_exif
+from mat_arch.images.picture import Picture, has_alpha
 from mat_arch.images.provenance import Origin, digest, read_origin
 from mat_arch.upscale import alpha, memory
 from mat_arch.upscale.jobs import Job
@@ -107,7 +108,7 @@ class Batch:
             picture = reading.decode(image, content)
         self._check_memory(job, picture.pixels.nbytes)  # A palette or 16-bit image is larger once decoded.
         writing.check_format(picture, job.targets[0], self.scale)
-        return picture if self.keep_metadata else without_private_metadata(picture), origin
+        return picture if self.keep_metadata else replace(picture, exif=public_exif(picture.exif)), origin
 
     def _is_done(self, target: Path, origin: Origin) -> bool:
         """Return whether `target` is already this result. Raise InputError if it is anything else that must be kept."""

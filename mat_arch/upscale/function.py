@@ -10,7 +10,8 @@ from PIL import Image
 
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
-from mat_arch.images.picture import from_pil, without_private_metadata
+from mat_arch.images.exif import public_exif
+from mat_arch.images.picture import from_pil
 from mat_arch.images.reading import check_image, check_size
 from mat_arch.upscale.upscaler import Upscaler
 from mat_arch.utils.devices import best_device
@@ -43,7 +44,8 @@ def upscale_image(
     upscaler = Upscaler(net, tile)
     if isinstance(image, Image.Image):
         check_image(image)
-        picture = from_pil(image) if keep_metadata else without_private_metadata(from_pil(image))
+        picture = from_pil(image)
+        picture = picture if keep_metadata else replace(picture, exif=public_exif(picture.exif))
         if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
             raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")
         return replace(picture, pixels=upscaler(picture.pixels)).to_pil()

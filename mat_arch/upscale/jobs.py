@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mat_arch.errors import InputError
-from mat_arch.images.finding import IMAGE_SUFFIXES, WRITABLE_SUFFIXES, find_images, report_skipped
+from mat_arch.images.finding import IMAGE_SUFFIXES, WRITABLE_SUFFIXES, find_files, report_skipped, select_images
 from mat_arch.images.provenance import digest, read_origin
 
 LOSSLESS_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp")
@@ -38,7 +38,8 @@ def plan_jobs(inputs: Sequence[Path], output: Path, format: str | None = None, c
     jobs = []
     for source, target in pairs:
         targets = (target, target.with_name(f"{target.name}.compare.png"))[: 1 + compare]
-        error = None if source.is_file() else "no such file or folder. Check the path."
+        error = None if source.exists() else "no such file or folder. Check the path."
+        error = "it cannot be entered. Allow that, or move it away." if source.is_dir() else error
         for path in targets:
             if _file_id(path) in protected:
                 error = f"its output would overwrite the input {path}. Give another -o."
@@ -101,9 +102,15 @@ def _images_in(folder: Path, output: Path) -> list[Path]:
     inside, result = folder.resolve(), output.resolve()
     if inside == result:
         raise InputError(f"{output} is the input folder, so results would be taken for inputs. Give another -o.")
-    found = find_images(folder, SUFFIXES)
+    files = find_files(folder)
     if result.is_relative_to(inside):  # Earlier results are not inputs.
-        found = [path for path in found if not path.parent.resolve().is_relative_to(result)]
+        in_output = {path for path in files if path.parent.resolve().is_relative_to(result)}
+        report_skipped(
+            sorted(path for path in in_output if not read_origin(path, verify=False)), "in the output folder"
+        )
+        files = [path for path in files if path not in in_output]
+    closed = {path for path in files if os.path.isdir(path)}  # noqa: PTH112 (it never raises)
+    found = [*select_images([path for path in files if path not in closed], SUFFIXES), *sorted(closed)]
     if not found:
         raise InputError(f"{folder}: no images in or below it ({', '.join(IMAGE_SUFFIXES)}). Check the path.")
     return _without_results(found)
@@ -112,7 +119,7 @@ def _images_in(folder: Path, output: Path) -> list[Path]:
 def _without_results(files: list[Path]) -> list[Path]:
     """Leave out what an earlier run has made from another of `files`."""
     origins = {path: origin for path in files if (origin := read_origin(path, verify=False))}
-    sources = {digest(path.read_bytes()) for path in files if origins and os.access(path, os.R_OK)}
+    sources = {digest(path.read_bytes()) for path in files if origins and path.is_file() and os.access(path, os.R_OK)}
     results = {path for path, origin in origins.items() if origin.source in sources}
     report_skipped(sorted(results), "that were upscaled from other inputs")
     return [path for path in files if path not in results]

@@ -86,15 +86,16 @@ def lock_output(path: Path, fix: str) -> Iterator[None]:
     """Keep other commands from writing to the file or folder `path`. If one is at it, raise InputError with `fix`."""
     from filelock import FileLock, Timeout  # Here, because --help should not wait for it.
 
-    lock = path.resolve().parent / f".{path.resolve().name}.lock"
+    beside = path.resolve().parent / f".{path.resolve().name}.lock"
     with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(lock, timeout=0))
-        except Timeout:
-            raise InputError(f"{path} is in use by a running process. {fix}") from None
-        except OSError:  # The parent folder is read-only, or the file system has no locks.
-            pass
-        else:
+        for lock in [beside, path / ".lock"] if path.is_dir() else [beside]:
+            try:
+                stack.enter_context(FileLock(lock, timeout=0))
+            except Timeout:
+                raise InputError(f"{path} is in use by a running process. {fix}") from None
+            except OSError:  # The folder is read-only, or the file system has no locks.
+                continue
             if os.name == "posix":  # filelock does this itself on Windows.
                 stack.callback(lock.unlink, missing_ok=True)
+            break
         yield

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from mat_arch.archs.mat_arch import RECORD_KEY
-from mat_arch.errors import InputError
+from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.utils.files import atomic_write
 from mat_arch.weights import NAMES_HINT, locate
 
@@ -44,9 +44,9 @@ def read_file(path: str | PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path}: no such file. Check the path.")
     try:
         content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:  # The exception type depends on where the file is damaged.
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
         if isinstance(error, pickle.UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
                 f"{path}: refused, because reading it would run pickled code ({name[1]}). "

@@ -46,7 +46,9 @@ def test_grey_keeps_its_full_range():
 
 
 @pytest.mark.parametrize("lq_folder", ["lr", "hr"])
-@pytest.mark.parametrize(("high", "low"), [("_HR", "_LR"), ("-gt", "-lq"), ("_hr", "x2"), (" HR", " LR")])
+@pytest.mark.parametrize(
+    ("high", "low"), [("_HR", "_LR"), ("-gt", "-lq"), ("_hr", "x2"), (" HR", " LR"), ("_HR", "_LR2"), ("_HR", "_LR_x2")]
+)
 def test_pairs_may_end_in_hr_and_lr(high, low, lq_folder):
     for value in 1, 2:
         save(Path(f"hr/{value}{high}.png"), np.full((12, 12), value, np.uint8))
@@ -90,6 +92,23 @@ def test_a_benchmark_from_other_images_of_the_same_names_is_kept_and_reported(sc
         main(["benchmark", "hr", "Set", "--scale", scale])
     np.testing.assert_array_equal(load("Set/GTmod2/a.png"), noise(24, 24))
     assert sorted(path.name for path in Path("Set").iterdir()) == ["GTmod2", "LRbicx2"]
+
+
+def test_a_set_is_unfinished_while_it_is_added_to_and_a_damaged_one_is_not_done(monkeypatch):
+    save(Path("hr/a.png"), noise(24, 24))
+    save(Path("more/b.png"), noise(24, 24))
+    main(["train", "hr", "Set"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("mat_arch.prepare.training_set._encode_crops", lambda *_: 1 / 0)
+        main(["train", "hr", "more", "Set"])
+    assert not list(Path("Set").glob("*/meta_info.txt"))
+    with pytest.raises(SystemExit, match="made from other images"):
+        main(["train", "more", "Set"])
+    file = Path("Set/Set_train_HR_sub.lmdb/data.mdb")
+    start = file.read_bytes().index(b"IDAT") + 50
+    file.write_bytes(file.read_bytes()[:start] + bytes(9) + file.read_bytes()[start + 9 :])
+    with pytest.raises(SystemExit, match="fails its checksum"):
+        main(["train", "hr", "more", "Set"])
 
 
 @pytest.mark.parametrize("job", ["train", "benchmark"])

@@ -145,7 +145,7 @@ def test_compare_scores_luma_without_the_border(analyze):
     [
         ("lam photo.png --patch 164 0 --models x2.pth", "--patch .* 180 × 160 of photo.png"),
         ("lam flat.png --size 16 --models swinir.yml", "flat.png: swinir sees nothing but one colour"),
-        ("lam swinir.yml --models x2.pth", "swinir.yml is damaged or unsupported"),
+        ("lam swinir.yml --models x2.pth", "swinir.yml is damaged or is not an image"),
         ("erf photo.png --models x2.pth", "photo.png is 180 × 160.* needs 256"),
         ("compare photo.png --models x2.pth x3.pth", "x3.pth is ×3, and x2.pth is ×2"),
         ("compare photo.png --models untrained.yml", "untrained.yml: path.pretrain_network_g is missing"),

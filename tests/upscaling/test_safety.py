@@ -1,6 +1,7 @@
 """Nothing old passes for a result, nothing private gets out, and nothing is left out in silence."""
 
 import os
+import struct
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from PIL.ExifTags import GPS, IFD, Base
 
 from mat_arch import upscale_image
@@ -110,6 +111,29 @@ def test_place_and_device_are_dropped_unless_asked_and_authorship_stays(upscale,
     assert [result.info["exif"].count(b"SECRET") for result in results] == [0, 6]
 
 
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif"])
+@pytest.mark.parametrize("source", ["exif.jpg", "xmp.jpg", "text.png", "tags.tif"])
+def test_copyright_survives_from_any_field_in_any_language(upscale, source, suffix):
+    credit, image, exif, text = "© Zoë 猫", Image.fromarray(noise(4, 4)), Image.Exif(), PngImagePlugin.PngInfo()
+    exif[Base.Copyright] = credit.encode()
+    text.add_itxt("Copyright", credit)
+    image.save("exif.jpg", exif=exif)
+    image.save(
+        "xmp.jpg", xmp=f'<a xmlns:dc="http://purl.org/dc/elements/1.1/"><dc:rights>{credit}</dc:rights></a>'.encode()
+    )
+    image.save("text.png", pnginfo=text)
+    tifffile.imwrite("tags.tif", noise(4, 4), extratags=[(Base.Copyright, "s", 0, credit.encode())])
+    upscale(source, "-o", f"big.{suffix}")
+    assert Image.open(f"big.{suffix}").getexif()[Base.Copyright].encode("latin-1").decode() == credit
+
+
+def test_the_profile_of_a_bmp_is_kept(upscale):
+    header = struct.pack("<3i2H2I16x16x4s48xI3I", 124, 1, 1, 1, 24, 0, 4, b"DEBM", 4, 128, 7, 0)
+    Path("a.bmp").write_bytes(b"BM" + struct.pack("<3I", 149, 0, 138) + header + b"\1\2\3\0profile")
+    upscale("a.bmp", "-o", "big.png")
+    assert Image.open("big.png").info["icc_profile"] == b"profile"
+
+
 def test_links_neither_multiply_nor_leave_the_folder(upscale):
     make("top/in/z/a.png", "top/beside.png", "elsewhere/b.png")
     for link, target in {"self": ".", "up": "..", "z/back": "..", "alias": "z", "far": "../../elsewhere"}.items():
@@ -121,9 +145,10 @@ def test_links_neither_multiply_nor_leave_the_folder(upscale):
 def test_what_is_left_out_is_named(upscale, monkeypatch):
     make("in/a.png", "in/locked/b.png")
     Path("in/raw.NEF").touch()
+    Path("in/loop.png").symlink_to("loop.png")
     Path("in/unmounted").symlink_to("nowhere")
     text = upscale("in", "-o", "out")
-    assert "raw.NEF" in text and "unmounted" in text
+    assert "raw.NEF" in text and "unmounted" in text and "loop.png" in text
 
     def scandir(path, real=os.scandir):  # Permissions do not stop root.
         if Path(path).name == "locked":
@@ -131,7 +156,7 @@ def test_what_is_left_out_is_named(upscale, monkeypatch):
         return real(path)
 
     monkeypatch.setattr(os, "scandir", scandir)
-    assert "locked cannot be entered" in upscale("in", "-o", "out", fails=True)
+    assert "locked: it cannot be entered" in upscale("in", "-o", "out", fails=True)
 
 
 def test_an_output_that_is_not_finite_is_an_error(upscale):
