@@ -63,7 +63,7 @@ SHEET = [
     (data.astronaut, "JPEG 75", 40, 140),
     (data.coffee, "Noise, JPEG 85", 190, 260),
     (data.chelsea, "WebP 75", 60, 110),
-    (data.rocket, "JPEG 50, as PNG", 230, 150),
+    (data.rocket, "JPEG 50, as PNG", 110, 235),
     (data.camera, "PNG, nearest", 80, 180),
 ]
 DETAIL = 176

@@ -15,7 +15,7 @@ from mat_arch.images.picture import from_pil
 from mat_arch.images.reading import check_image, check_size
 from mat_arch.upscale.upscaler import Upscaler
 from mat_arch.utils.devices import best_device
-from mat_arch.weights import DEFAULT_SCALE, FILES
+from mat_arch.weights import DEFAULT_SCALE, DEFAULTS
 from mat_arch.weights.fitting import load
 
 AnyImage = TypeVar("AnyImage", np.ndarray, Image.Image)
@@ -23,7 +23,7 @@ AnyImage = TypeVar("AnyImage", np.ndarray, Image.Image)
 
 def upscale_image(
     image: AnyImage,
-    weights: MAT | str | PathLike[str] = FILES[DEFAULT_SCALE],
+    weights: MAT | str | PathLike[str] = DEFAULTS[DEFAULT_SCALE],
     *,
     tile: int | None = None,
     self_ensemble: bool | None = None,
@@ -33,7 +33,7 @@ def upscale_image(
 
     An array is (H, W) or (H, W, C): grey or RGB with optional straight alpha, as uint8, uint16, or floats in [0, 1].
     A PIL image has its EXIF orientation applied and keeps its ICC profile. `weights` is a file or a name such as
-    "MAT_light_x4" (the default), which runs on the best device, or a network, which runs on its own device. `tile` is
+    "MAT_light_real_x4" (the default), which runs on the best device, or a network, which runs where it is. `tile` is
     the maximum side of a tile in input pixels. Without it, tiles are used only if memory is low. EXIF data that
     identifies a place or a device is dropped, unless `keep_metadata` is true.
     """

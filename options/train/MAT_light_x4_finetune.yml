@@ -29,7 +29,7 @@ network_g:
   upscale: 4
 
 path:
-  pretrain_network_g: MAT_light_x4
+  pretrain_network_g: MAT_light_real_x4
 
 train:
   total_iter: 2000

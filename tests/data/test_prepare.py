@@ -189,7 +189,7 @@ def test_a_wheel_gives_every_option_file_without_importing_torch(tmp_path):
         "import sys; from mat_arch import prepare; prepare.main(['options', '../mine']);"
         "assert 'site' in prepare.__file__ and not {'torch', 'basicsr'} & set(sys.modules)"
     )
-    shipped = {"LICENSE", *(f"MAT_light_x{scale}.safetensors" for scale in (2, 3, 4))}
+    shipped = {"LICENSE", "images.csv", *(f"MAT_light_{real}x{s}.safetensors" for s in "234" for real in ("", "real_"))}
     assert shipped <= {file.name for file in tmp_path.glob("site/mat_arch/weights/*")}
     subprocess.run([sys.executable, "-c", script], cwd="site", check=True)
 

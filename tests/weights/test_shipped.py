@@ -16,7 +16,7 @@ from mat_arch.config.options import checked_options
 from mat_arch.config.reading import read_options
 from mat_arch.errors import InputError
 from mat_arch.upscale import main
-from mat_arch.weights import FILES
+from mat_arch.weights import DEFAULTS, FOR_BENCHMARKS
 from mat_arch.weights.checkpoints import write_checkpoint
 from tests.tiny import ROOT, TINY
 from tests.training.harness import run, write_pairs
@@ -47,11 +47,22 @@ def test_they_beat_bicubic_by_the_recorded_margin(scale):
 
 
 @pytest.mark.parametrize("scale", SCALES)
-def test_they_are_the_published_network_in_fp16(scale):
-    assert {value.dtype for value in safetensors.torch.load_file(FILES[scale]).values()} == {torch.float16}
+def test_the_default_ones_restore_a_jpeg_better_than_bicubic_and_the_benchmark_ones(tmp_path, scale):
+    original = Image.fromarray(data.astronaut()[:192, 96:288])
+    original.resize((192 // scale,) * 2, Image.LANCZOS).save(tmp_path / "small.jpg", quality=75)
+    small = Image.open(tmp_path / "small.jpg")
+    default = psnr(mat_arch.upscale_image(small, DEFAULTS[scale]), original, scale)
+    assert default > psnr(small.resize(original.size, Image.BICUBIC), original, scale)
+    assert default > psnr(mat_arch.upscale_image(small, f"MAT_light_x{scale}"), original, scale)
+
+
+@pytest.mark.parametrize("files", [DEFAULTS, FOR_BENCHMARKS])
+@pytest.mark.parametrize("scale", SCALES)
+def test_they_are_the_published_network_in_fp16(scale, files):
+    assert {value.dtype for value in safetensors.torch.load_file(files[scale]).values()} == {torch.float16}
     published = read_options(ROOT / f"options/train/MAT_light_x{scale}.yml")["network_g"]
     del published["type"]
-    assert mat_arch.load(f"MAT_light_x{scale}").config.items() >= published.items()
+    assert mat_arch.load(files[scale].stem).config.items() >= published.items()
 
 
 @pytest.mark.parametrize(
@@ -95,5 +106,7 @@ def test_fine_tuning_starts_from_them(tmp_path):
     settings = [f"datasets:train:{key}={pairs[key]}" for key in ("dataroot_gt", "dataroot_lq")]
     file, name = ROOT / "options/train/MAT_light_x4_finetune.yml", "MAT_light_x4_finetune"
     done = run(tmp_path, file, *settings, "num_gpu=0", "train:total_iter=2", command="train").succeeded()
-    tuned, shipped = done.checkpoint(name=name)["params"], mat_arch.load("MAT_light_x4").state_dict()
-    assert 0 < max((tuned[key] - shipped[key]).abs().max() for key in shipped) < 1e-3
+    tuned, shipped = done.checkpoint(name=name)["params"], mat_arch.load("MAT_light_real_x4").state_dict()
+    position_factor = read_options(file)["train"]["optim_g"]["lr_factors"]["position"]  # On the learning rate.
+    moves = [(tuned[key] - shipped[key]).abs().max() / (position_factor if ".rpb." in key else 1) for key in shipped]
+    assert 0 < max(moves) < 1e-3
