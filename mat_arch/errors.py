@@ -37,19 +37,10 @@ def exit_on_input_error() -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` means that memory ran out. torch and OpenCV say so only in the message."""
-    words: tuple[str, ...] = (
-        "out of memory",
-        "allocate memory",
-        "not enough memory",
-        "insufficient memory",
-        "bad_alloc",
+    words = (
+        *("out of memory", "allocate memory", "not enough memory", "insufficient memory", "bad_alloc"),
+        *("alloc_failed", "shared memory", "</torch_", "is killed by signal"),  # In cuBLAS, and in a loader's worker.
     )
-    words += (
-        "alloc_failed",
-        "shared memory",
-        "</torch_",
-        "is killed by signal",
-    )  # In cuBLAS, and in a loader's worker.
     return type(error).__name__.endswith("MemoryError") or any(word in str(error).lower() for word in words)
 
 

@@ -22,7 +22,6 @@ from mat_arch.optim.optimizers import OPTIMIZERS, build_optimizers
 from mat_arch.optim.schedules import SCHEDULERS, build_scheduler
 
 _OUR_MODELS = ("MATModel", "MATSwinIRModel")
-_OUR_DATASETS = {"MATPairedDataset": schema.PairedDataset, "MATDegradedDataset": schema.DegradedDataset}
 # BasicSR's own models would silently ignore the keys that MATModel adds.
 _BASICSR_MODELS = ("SRGANModel", "ESRGANModel", "RealESRGANModel", "RealESRNetModel")
 _ADDED_KEYS = {
@@ -81,7 +80,7 @@ def check_dataset(key: str, dataset: Any, scale: int) -> Options:
     context: Options = {"training": key == "train", "scale": scale}
     dataset = dataset | {"name": dataset.get("name") or key} if isinstance(dataset, dict) else dataset
     common = validate(schema.Dataset, dataset, where, allow_unknown=True, **context)
-    if ours := _OUR_DATASETS.get(SUBSTITUTES.get(common.type, common.type)):
+    if ours := schema.OUR_DATASETS.get(SUBSTITUTES.get(common.type, common.type)):
         return validate(ours, dataset, where, schema.HOMES, **context).to_options()
     find_component(f"{where}.type", common.type, DATASET_REGISTRY)
     return dataset | common.to_options()  # It may expect its nulls.
@@ -145,7 +144,7 @@ def _check_network(opt: Options) -> nn.Module:
     if section["type"] in components.OUR_NETWORKS:
         section |= getattr(net, "config", {})
         for key, dataset in opt["datasets"].items():
-            ours = SUBSTITUTES.get(dataset["type"], dataset["type"]) in _OUR_DATASETS
+            ours = SUBSTITUTES.get(dataset["type"], dataset["type"]) in schema.OUR_DATASETS
             if ours and section.get("num_in_ch") == 1:
                 dataset.setdefault("color", "grey")
             channels = 1 if dataset.get("color") in ("grey", "y") else 3

@@ -214,6 +214,7 @@ class Component(Section):
     periods: Annotated[Iterations, rule("a list of numbers of iterations", all)] | None = None
 
 
+OUR_DATASETS = {"MATPairedDataset": PairedDataset, "MATDegradedDataset": DegradedDataset}
 SECTIONS: Options = {"path": Paths, "train": Train, "val": Validation, "logger": Logger, "dist_params": DistParams}
 # Where each key belongs, for the message about a misplaced one.
 HOMES = {

@@ -5,14 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from mat_arch.config.schema import OUR_DATASETS
 from mat_arch.config.validation import Options
 from mat_arch.data.hold_out import HELD_OUT, MIN_SOURCES
 from mat_arch.data.pairs import open_images
 from mat_arch.errors import InputError
 from mat_arch.images.layout import prepare_command
 from mat_arch.images.lmdb_layout import META_INFO
-
-_OUR_TYPES = ("MATPairedDataset", "MATDegradedDataset")
 
 
 def check_datasets(opt: Options) -> list[str]:
@@ -21,7 +20,7 @@ def check_datasets(opt: Options) -> list[str]:
     This drops absent benchmarks from `opt`, and adds the held-out images as the first validation set.
     """
     datasets = opt["datasets"]
-    ours = {key: dataset for key, dataset in datasets.items() if dataset["type"] in _OUR_TYPES}
+    ours = {key: dataset for key, dataset in datasets.items() if dataset["type"] in OUR_DATASETS}
     benchmarks = [key for key in datasets if key != "train"]
     absent = [key for key in benchmarks if key in ours and not any(root.exists() for root in _roots(ours[key]))]
     skipped = {key: ours.pop(key) for key in absent} if absent != benchmarks else {}
