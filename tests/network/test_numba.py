@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from mat_arch.kernels.numba import activation, blocks, memory, ops
+from mat_arch.kernels.numba import activation, blocks, dense, memory, ops
+from mat_arch.kernels.numba.precision import FP32
 from mat_arch.kernels.numba.simd import HAS_BF16
 from tests.network.compare import assert_agree, error, image, lively, results
 from tests.tiny import ROOT
@@ -72,8 +73,10 @@ def test_gelu_is_the_exact_one():
     wide = x.double().requires_grad_()
     expected = torch.nn.functional.gelu(wide)
     (slope,) = torch.autograd.grad(expected.sum(), wide)
-    assert torch.allclose(activation.forward(x)[0].double(), expected, rtol=2e-7, atol=2e-7)
-    assert torch.allclose(activation.backward(torch.ones_like(x), torch.zeros(1, 1), x).double(), slope, atol=4e-7)
+    assert torch.allclose(activation.forward(x, FP32)[0].double(), expected, rtol=2e-7, atol=2e-7)
+    assert torch.allclose(
+        activation.backward(torch.ones_like(x), torch.zeros(1, 1), x, FP32).double(), slope, atol=4e-7
+    )
 
 
 def test_nan_is_not_swallowed():
@@ -89,6 +92,37 @@ def test_bf16_is_close_and_is_used_where_the_cpu_has_it(poisoned):
         rounded = results(net, x)
     assert_agree(rounded, exact, output=2**-8, grad=2**-5)
     assert torch.equal(rounded["output"], exact["output"]) != HAS_BF16
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"num_feat": 18, "dw_sizes": [1, 3], "mlp_ratio": 1},  # odd heads and filter groups, which cannot be packed
+        {"num_feat": 52, "dw_sizes": [3]},  # classical MAT's head size, which takes several chunks
+    ],
+)
+def test_bf16_takes_any_channel_counts(config, poisoned):
+    x = image(1, 3, 64, 67)
+    exact = results(lively("torch", **config), x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_agree(results(lively("numba", **config), x), exact, output=2**-7, grad=2**-4)
+
+
+def test_saved_tensors_may_be_copied_to_another_layout(poisoned):
+    """Offloading does this. The margins that attention reads must survive it, as must packed bf16."""
+    net, x = lively("numba"), image(1, 3, 64, 67)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = results(net, x)
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
+            copied = results(net, x)
+    assert all(torch.equal(copied[name], expected[name]) for name in expected)
+
+
+def test_layer_norm_is_accurate_on_a_large_mean():
+    x = torch.randn(1, 8, 4, 16, generator=torch.Generator().manual_seed(0)) + 1000
+    identity = dense.Dense(torch.eye(8)[None, :, :, None, None], torch.zeros(8), FP32, eps=1e-5)
+    expected = torch.nn.functional.layer_norm(x.double().movedim(1, 3), [8]).movedim(3, 1)
+    assert error(dense.forward(x, identity), expected) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -137,9 +171,9 @@ def test_python_threads_may_share_a_network():
 def test_kernels_run_on_several_threads_in_a_forked_process(threads):
     threads(2)
     x = torch.randn(1, 2, 5, 7)
-    expected = activation.forward(x)[0].clone()
+    expected = activation.forward(x, FP32)[0].clone()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: os._exit(not torch.equal(activation.forward(x)[0], expected)), daemon=True
+        target=lambda: os._exit(not torch.equal(activation.forward(x, FP32)[0], expected)), daemon=True
     )
     child.start()
     child.join(300)
@@ -173,9 +207,10 @@ def run_python(code, cwd=ROOT, **environment):
 
 
 GELU_OF_ONE = """
-import torch
-from mat_arch.kernels.numba import activation
-print(f"{activation.forward(torch.ones(1, 1, 1, 1))[0].item():.5f}", activation.activate.compiled.cache_hits)
+import sys, torch
+from mat_arch.kernels.numba import activation, precision
+sys.stderr = sys.stdout
+print(f"{activation.forward(torch.ones(1, 1, 1, 1), precision.FP32)[0].item():.5f}")
 """
 
 
@@ -183,9 +218,10 @@ def test_compiled_code_is_kept_on_disk_and_runs_where_nothing_can_be_written(tmp
     package = shutil.copytree(ROOT / "mat_arch", tmp_path / "mat_arch", ignore=shutil.ignore_patterns("__pycache__"))
     (package / "kernels/numba/__pycache__").touch()  # even root cannot create a folder where a file is
     places = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    assert [run_python(GELU_OF_ONE, tmp_path, **places) for _ in range(2)] == ["0.84134 0\n", "0.84134 1\n"]
+    cold, warm = (run_python(GELU_OF_ONE, tmp_path, **places) for _ in range(2))
+    assert (cold.startswith("MAT is compiling"), cold.splitlines()[1:], warm) == (True, ["0.84134"], "0.84134\n")
     places["XDG_CACHE_HOME"] = str(package / "__init__.py")
-    assert run_python(GELU_OF_ONE, tmp_path, **places) == "0.84134 0\n"
+    assert run_python(GELU_OF_ONE, tmp_path, **places) == cold
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="every other test uses 8 lanes here")

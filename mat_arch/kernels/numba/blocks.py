@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from mat_arch.kernels.numba import activation, dense, depthwise, regional
 from mat_arch.kernels.numba.dense import Dense
-from mat_arch.kernels.numba.memory import new_planes
+from mat_arch.kernels.numba.memory import new_planes, new_planes_with_margin
+from mat_arch.kernels.numba.precision import BF16, FP32, Precision
 
 BAND = 250  # rows that `star_block` processes at once; with MSConv's margins, a multiple of the tile height
 
@@ -24,10 +25,14 @@ class Settings(NamedTuple):
     bf16: bool
     keep: bool
 
+    @property
+    def precision(self) -> Precision:
+        return BF16 if self.bf16 else FP32
+
 
 def _linear(parameters: list[Tensor], s: Settings) -> Dense:
     weight, bias = parameters
-    return Dense(weight.reshape(1, len(weight), -1, 1, 1), bias, s.bf16)
+    return Dense(weight.reshape(1, len(weight), -1, 1, 1), bias, s.precision)
 
 
 def _norm_linear(parameters: list[Tensor], s: Settings) -> Dense:
@@ -49,32 +54,50 @@ def _norm_linear_backward(
 
 def conv(x: Tensor, parameters: list[Tensor], s: Settings, residual: Tensor = dense.NOTHING) -> list[Tensor]:
     weight, bias = parameters
-    return [dense.forward(x, Dense(weight[None], bias, s.bf16), residual)]
+    return [dense.forward(x, Dense(weight[None], bias, s.precision), residual)]
 
 
 def conv_backward(dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings) -> list[Tensor]:
     weight, bias = parameters
-    return list(dense.backward(dy, x, Dense(weight[None], bias, s.bf16)))
+    return list(dense.backward(dy, x, Dense(weight[None], bias, s.precision)))
+
+
+def attention_precision(channels: int, tables: list[Tensor], s: Settings) -> Precision:
+    """Return the precision in which q, k and v are packed."""
+    return s.precision.if_packs(channels // sum(table.shape[0] for table in tables))
+
+
+def _attend(qkv: Tensor, tables: list[Tensor], s: Settings, precision: Precision, y: Tensor) -> Tensor:
+    """Write attention to `y`, for each group of heads with its position bias and dilation. `qkv` has a margin."""
+    groups = zip(qkv.chunk(len(tables), 1), tables, s.dilations, y.chunk(len(tables), 1), strict=True)
+    for inputs, table, dilation, out in groups:
+        regional.forward(inputs, table, dilation, s.scale, precision, out)
+    return y
+
+
+def _attend_backward(dy: Tensor, qkv: Tensor, tables: list[Tensor], s: Settings, precision: Precision) -> list[Tensor]:
+    dqkv = new_planes(dy, qkv.shape[1] * precision.per_word)
+    groups = zip(*(tensor.chunk(len(tables), 1) for tensor in (dy, qkv, dqkv)), tables, s.dilations, strict=True)
+    dtables = [
+        regional.backward(dout, inputs, table, dilation, s.scale, precision, out)
+        for dout, inputs, out, table, dilation in groups
+    ]
+    return [dqkv, *dtables]
+
+
+def _copy_with_margin(qkv: Tensor) -> Tensor:
+    planes = new_planes_with_margin(qkv, qkv.shape[1])
+    planes[..., : qkv.shape[3]] = qkv
+    return planes
 
 
 def attention(qkv: Tensor, tables: list[Tensor], s: Settings) -> list[Tensor]:
-    """Compute attention for each group of heads, with that group's position bias and dilation."""
-    y, groups = new_planes(qkv, qkv.shape[1] // 3), len(tables)
-    for inputs, table, dilation, out in zip(qkv.chunk(groups, 1), tables, s.dilations, y.chunk(groups, 1), strict=True):
-        regional.forward(inputs, table, dilation, s.scale, out)
-    return [y]
+    """Compute attention alone, in fp32."""
+    return [_attend(_copy_with_margin(qkv), tables, s, FP32, new_planes(qkv, qkv.shape[1] // 3))]
 
 
 def attention_backward(dy: Tensor, qkv: Tensor, tables: list[Tensor], kept: list[Tensor], s: Settings) -> list[Tensor]:
-    dqkv = new_planes(qkv, qkv.shape[1])
-    groups = zip(*(tensor.chunk(len(tables), 1) for tensor in (dy, qkv, dqkv)), tables, s.dilations, strict=True)
-    return [
-        dqkv,
-        *(
-            regional.backward(dout, inputs, table, dilation, s.scale, out)
-            for dout, inputs, out, table, dilation in groups
-        ),
-    ]
+    return _attend_backward(dy, _copy_with_margin(qkv), tables, s, FP32)
 
 
 def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
@@ -83,35 +106,44 @@ def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Te
     `parameters` holds the weight and bias of the norm, `qkv` and `proj`, and then the position biases.
     """
     project, proj, tables = _norm_linear(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
-    if s.keep:
-        qkv = dense.forward(x, project)
-        (attended,) = attention(qkv, tables, s)
-        return [dense.forward(attended, proj, x), qkv, attended]
+    y, precision = new_planes(x, x.shape[1]), attention_precision(x.shape[1], tables, s)
     # Computing one group of heads at a time takes a third of the memory, and keeps data in the cache for longer.
-    y, groups = new_planes(x, x.shape[1]), len(tables)
+    groups = 1 if s.keep else len(tables)
+    qkv = new_planes_with_margin(x, len(project.bias) // (groups * precision.per_word))
+    if s.keep:
+        dense.forward(x, project, y=qkv[..., : x.shape[3]])
+        return [dense.forward(_attend(qkv, tables, s, precision, y), proj, x), qkv, y]
     weights, biases, outs = project.weight.chunk(groups, 1), project.bias.chunk(groups), y.chunk(groups, 1)
     for weight, bias, table, dilation, out in zip(weights, biases, tables, s.dilations, outs, strict=True):
-        regional.forward(dense.forward(x, project._replace(weight=weight, bias=bias)), table, dilation, s.scale, out)
+        dense.forward(x, project._replace(weight=weight, bias=bias), y=qkv[..., : x.shape[3]])
+        regional.forward(qkv, table, dilation, s.scale, precision, out)
     return [dense.forward(y, proj, x, y)]
 
 
 def attention_block_backward(
     dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
 ) -> list[Tensor]:
-    qkv, attended = kept
-    dattended, *dproj = dense.backward(dy, attended, _linear(parameters[4:6], s))
-    dqkv, *dtables = attention_backward(dattended, qkv, parameters[6:], [], s)
+    (qkv, attended), precision = kept, attention_precision(x.shape[1], parameters[6:], s)
+    dattended = new_planes(x, x.shape[1] // precision.per_word)
+    _, *dproj = dense.backward(dy, attended, _linear(parameters[4:6], s), dx=dattended)
+    dqkv, *dtables = _attend_backward(dattended, qkv, parameters[6:], s, precision)
     return [*_norm_linear_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
 
 
-def _ms_conv(parameters: list[Tensor]) -> depthwise.Filters:
+def hidden_words(parameters: list[Tensor], s: Settings) -> int:
+    """Return the channels of `star_block`'s packed hidden layer."""
+    widths = [parameter.shape[0] for parameter in parameters[6:]]
+    return parameters[2].shape[0] // s.precision.if_packs(*widths).per_word
+
+
+def _ms_conv(parameters: list[Tensor], precision: Precision = FP32) -> depthwise.Filters:
     groups = len(parameters) // 2
-    return depthwise.join(parameters[:groups], parameters[groups:], skip=True)
+    return depthwise.join(parameters[:groups], parameters[groups:], True, precision)
 
 
 def _star(parameters: list[Tensor], s: Settings) -> Dense:
     """Return MSConv, the star operation and `fc2` as one `Dense`."""
-    return _linear(parameters[:2], s)._replace(filters=_ms_conv(parameters[2:]))
+    return _linear(parameters[:2], s)._replace(filters=_ms_conv(parameters[2:], s.precision))
 
 
 def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
@@ -121,11 +153,11 @@ def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]
     """
     fc1, star = _norm_linear(parameters[:4], s), _star(parameters[4:], s)
     if s.keep:
-        hidden = dense.forward(x, fc1)
+        hidden = dense.forward(x, fc1, y=new_planes(x, hidden_words(parameters, s)))
         return [dense.forward(hidden, star, x), hidden]
     # Process a large image in bands of rows, so that the wide hidden layer is never all in memory.
     y, reach = new_planes(x, x.shape[1]), max(star.filters.groups.sizes) // 2
-    hidden = new_planes(x[:, :, : BAND + 2 * reach], len(fc1.bias))
+    hidden = new_planes(x[:, :, : BAND + 2 * reach], hidden_words(parameters, s))
     for top in range(0, x.shape[2], BAND) if hidden.shape[2] < x.shape[2] else [0]:
         start = max(top - reach, 0)
         rows, out = x[:, :, start : start + hidden.shape[2]], y[:, :, start : start + hidden.shape[2]]
@@ -163,7 +195,7 @@ def _gated(means: Tensor, parameters: list[Tensor], s: Settings) -> tuple[Dense,
     with torch.autocast("cpu", enabled=False):
         squeezed = F.linear(means, squeeze.flatten(1), squeeze_bias)
         gates = F.linear(F.silu(squeezed), excite.flatten(1), excite_bias).sigmoid()
-    return Dense(weight * gates[:, None, :, None, None], bias, s.bf16), gates, squeezed
+    return Dense(weight * gates[:, None, :, None, None], bias, s.precision), gates, squeezed
 
 
 def local_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
@@ -174,9 +206,10 @@ def local_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor
         kept.extend([y] * s.keep)
         return y
 
-    y = keep(activation.forward(keep(dense.forward(x, _linear(parameters[:2], s))))[0])
+    y = keep(dense.forward(x, _linear(parameters[:2], s)))
+    y = keep(activation.forward(y, s.precision, in_place=not s.keep)[0])
     y = keep(depthwise.forward(y, depthwise.join(parameters[2:3], parameters[3:4], skip=False)))
-    y, means = activation.forward(y)
+    y, means = activation.forward(y, s.precision, in_place=not s.keep)
     return [dense.forward(y, _gated(means, parameters[4:], s)[0], x), *kept]
 
 
@@ -184,7 +217,7 @@ def local_block_backward(
     dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], s: Settings
 ) -> list[Tensor]:
     widened, activated, filtered = kept
-    features, means = activation.forward(filtered)
+    features, means = activation.forward(filtered, s.precision)
     layer, gates, squeezed = _gated(means, parameters[4:], s)
     dfeatures, dgated, dbias = dense.backward(dy, features, layer)
 
@@ -196,6 +229,7 @@ def local_block_backward(
         dmeans, dweight = dsqueezed @ squeeze, (dgated.flatten(2) * gates[:, None]).sum(0)
 
     filters = depthwise.join(parameters[2:3], parameters[3:4], skip=False)
-    dactivated, dfilters = depthwise.backward(activation.backward(dfeatures, dmeans, filtered), activated, filters)
-    dwidened = activation.backward(dactivated, torch.zeros_like(dmeans), widened)
+    dfiltered = activation.backward(dfeatures, dmeans, filtered, s.precision)
+    dactivated, dfilters = depthwise.backward(dfiltered, activated, filters)
+    dwidened = activation.backward(dactivated, torch.zeros_like(dmeans), widened, s.precision)
     return [*dense.backward(dwidened, x, _linear(parameters[:2], s), dy), *dfilters, *dgate, dweight, dbias]

@@ -12,36 +12,42 @@ import torch
 from numba import float32
 from torch import Tensor
 
+from mat_arch.kernels.numba import panels
 from mat_arch.kernels.numba.launch import Kernel, View, step, task_range
 from mat_arch.kernels.numba.memory import new_planes, scratch_space, thread_sums
+from mat_arch.kernels.numba.precision import FP32, Precision
 from mat_arch.kernels.numba.simd import (
     LANES,
     at,
     column_numbers,
     correlate,
     full,
-    get,
     lane_numbers,
     load,
     matmul,
     prefetch,
     put,
-    scalars,
+    scalar_grid,
     store,
-    transpose,
 )
-from mat_arch.kernels.numba.tiles import ROWS, channel, count_tiles, fetch, inside, locate, read, write
+from mat_arch.kernels.numba.tiles import ROWS, ceil_div, channel, count_tiles, fetch, inside, locate, read, write
+
+AHEAD = 2  # channels by which the backward pass prefetches
 
 
 class Groups(NamedTuple):
-    """The kernel size and number of channels of each group. With `skip`, the input is added to the output."""
+    """The kernel size and number of channels of each group. With `skip`, the input is added to the output.
+
+    The input and the gradients are packed in words of `precision`.
+    """
 
     sizes: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
     skip: bool = False
+    precision: Precision = FP32
 
     def __str__(self) -> str:
-        return "_".join(map(str, (*self.sizes, *self.widths, self.skip)))
+        return "_".join(map(str, (*self.sizes, *self.widths, self.skip, self.precision)))
 
 
 class Filters(NamedTuple):
@@ -49,9 +55,10 @@ class Filters(NamedTuple):
     values: Tensor
 
 
-def join(weights: Sequence[Tensor], biases: Sequence[Tensor], skip: bool) -> Filters:
+def join(weights: Sequence[Tensor], biases: Sequence[Tensor], skip: bool, precision: Precision = FP32) -> Filters:
     """Pack the weights and biases of `nn.Conv2d` layers, one layer for each group, into `Filters`."""
-    groups = Groups(tuple(weight.shape[2] for weight in weights), tuple(map(len, weights)), skip)
+    sizes, widths = tuple(weight.shape[2] for weight in weights), tuple(weight.shape[0] for weight in weights)
+    groups = Groups(sizes, widths, skip, precision.if_packs(*widths))
     rows = (torch.cat([weight.flatten(1), bias[:, None]], 1) for weight, bias in zip(weights, biases, strict=True))
     return Filters(groups, torch.cat([group.flatten() for group in rows]))
 
@@ -66,8 +73,8 @@ def split(groups: Groups, values: Tensor) -> list[Tensor]:
     return [*weights, *biases]
 
 
-def _for_each_group(groups: Groups, make: Callable[[int, int, int, int, bool], Any]) -> Any:
-    """Return a step that runs `make(size, first channel, width, filter offset, skip)`'s step for each group."""
+def _for_each_group(groups: Groups, make: Callable[[Groups, int, range, int], Any]) -> Any:
+    """Return a step that runs `make(groups, size, words, filter offset)`'s step for each group."""
 
     def then(first: Any, second: Any) -> Any:
         @step
@@ -77,10 +84,10 @@ def _for_each_group(groups: Groups, make: Callable[[int, int, int, int, bool], A
 
         return both
 
-    steps, channels, filters = step(lambda *_: None), 0, 0
+    steps, words, filters = step(lambda *_: None), range(0), 0
     for size, width in zip(groups.sizes, groups.widths, strict=True):
-        steps = then(steps, make(size, channels, width, filters, groups.skip))
-        channels, filters = channels + width, filters + width * (size**2 + 1)
+        words = range(words.stop, words.stop + width // groups.precision.per_word)
+        steps, filters = then(steps, make(groups, size, words, filters)), filters + width * (size**2 + 1)
     return steps
 
 
@@ -101,54 +108,60 @@ def _column_reader(size: int) -> Any:
     return read_column
 
 
-def _filter_group(size: int, first: int, width: int, offset: int, skip: bool) -> Any:
+def _filter_group(groups: Groups, size: int, words: range, offset: int) -> Any:
     """Return a step that convolves one group's channels on a tile, and writes them to a panel."""
-    read_column, reach, taps = _column_reader(size), size // 2, size**2
+    read_column, unpack = _column_reader(size), panels.steps(groups.precision).unpack_channels
+    first, stop, skip, per_word = words.start, words.stop, groups.skip, groups.precision.per_word
+    reach, length = size // 2, size**2 + 1
 
     @step
     def filter_group(x: View, tile: int, filters: View, panel: Any) -> None:
-        b, top, left = locate(x, tile)
-        far_b, far_top, far_left = locate(x, tile + 2)
+        (b, top, left), (far_b, far_top, far_left) = locate(x, tile), locate(x, tile + 2)
         weights, mask = filters.data + offset, inside(x, top, left)
-        for c in range(first, first + width):
+        for word in range(first, stop):
             for row in range(-reach, ROWS + reach):
-                prefetch(at(x, (far_b, c, far_top + row, far_left)))
-            total = full(1, ROWS, weights[taps])
+                prefetch(at(x, (far_b, word, far_top + row, far_left)))
+            total = full(per_word, ROWS, scalar_grid(weights + (length - 1), per_word, 1, length, 0))
             if skip:
-                total = total + read(x, b, c, top, left, mask)
+                total = total + unpack(read(x, b, word, top, left, mask))
             for j in range(size):
-                column = read_column(x, b, c, top, left + j - reach)
-                total = total + correlate(column, scalars(weights + j, size, size, size))
-            put(panel, c, total)
-            weights = weights + (taps + 1)
+                column = unpack(read_column(x, b, word, top, left + j - reach))
+                total = correlate(column, scalar_grid(weights + j, per_word, size, length, size), total)
+            put(panel, word, total)
+            weights = weights + per_word * length
 
     return filter_group
 
 
-def _filter_group_backward(size: int, first: int, width: int, offset: int, skip: bool) -> Any:
-    read_column, reach, taps = _column_reader(size), size // 2, size**2
+def _filter_group_backward(groups: Groups, size: int, words: range, offset: int) -> Any:
+    """Return a step that computes one group's gradients on a row of tiles, so that its sums stay in the L1 cache."""
+    read_column, (pack, unpack, *_) = _column_reader(size), panels.steps(groups.precision)
+    first, stop, skip, per_word = words.start, words.stop, groups.skip, groups.precision.per_word
+    reach, length = size // 2, size**2 + 1
+    down, across = length * LANES, -size * LANES  # from one weight's sum to that of the next channel, and the next row
 
     @step
-    def filter_group_backward(dy: View, x: View, tile: int, filters: View, dx: View, sums: Any) -> None:
+    def filter_group_backward(dy: View, x: View, b: int, top: int, filters: View, dx: View, sums: Any) -> None:
         """Correlate each column of `dy` with the flipped weights to get `dx`, and with `x` to get their gradients."""
-        b, top, left = locate(x, tile)
-        far_b, far_top, far_left = locate(x, tile + 2)
-        mask, every = inside(x, top, left), full(1, 1, 0.0) < 1.0
-        for c in range(first, first + width):
-            for row in range(-reach, ROWS + reach):
-                prefetch(at(dy, (far_b, c, far_top + row, far_left)))
-            fetch(x, far_b, c, far_top, far_left)
-            fetch(dx, far_b, c, far_top, far_left)
-            bias = offset + (c - first) * (taps + 1) + taps
-            inputs, centre = transpose(read(x, b, c, top, left, mask)), read(dy, b, c, top, left, mask)
-            total = centre if skip else full(1, ROWS, 0.0)
-            for j in range(size):
-                column, tap = read_column(dy, b, c, top, left + j - reach), bias - 1 - j
-                total = total + correlate(column, scalars(filters.data + tap, size, -size, size))
-                grads = load(sums + tap * LANES, 1, size, 0, -size * LANES, every) + correlate(column, inputs)
-                store(sums + tap * LANES, grads, 0, -size * LANES, every)
-            put(sums, bias, matmul(centre, full(ROWS, 1, 1.0), get(sums, bias, 1, 1)))
-            write(dx, b, c, top, left, mask, total)
+        for word in range(first, stop):
+            bias = offset + (word - first) * per_word * length + length - 1
+            for left in range(0, x.shape[3], LANES):
+                for row in range(-reach, ROWS + reach):
+                    prefetch(at(dy, (b, word + AHEAD, top + row, left)))
+                fetch(x, b, word + AHEAD, top, left)
+                fetch(dx, b, word + AHEAD, top, left)
+                mask = inside(x, top, left)
+                inputs, centre = unpack(read(x, b, word, top, left, mask)), unpack(read(dy, b, word, top, left, mask))
+                grads = sums + bias * LANES
+                store(grads, matmul(centre, full(ROWS, 1, 1.0), load(grads, per_word, 1, down, 0, None)), down, 0, None)
+                total = centre if skip else full(per_word, ROWS, 0.0)
+                for j in range(size):
+                    column, tap = unpack(read_column(dy, b, word, top, left + j - reach)), bias - 1 - j
+                    total = correlate(column, scalar_grid(filters.data + tap, per_word, size, length, -size), total)
+                    grads = sums + tap * LANES
+                    added = correlate(column, inputs, load(grads, per_word, size, down, across, None))
+                    store(grads, added, down, across, None)
+                write(dx, b, word, top, left, mask, pack(total))
 
     return filter_group_backward
 
@@ -162,7 +175,7 @@ def gatherer(groups: Groups) -> Any:
 @cache
 def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
     """Return the forward and backward kernels for these groups."""
-    gather_filtered, tile_backward = gatherer(groups), _for_each_group(groups, _filter_group_backward)
+    gather_filtered, row_backward = gatherer(groups), _for_each_group(groups, _filter_group_backward)
 
     def depthwise(part: int, parts: int, x: View, filters: View, y: View, scratch: View) -> None:
         panel = at(scratch, (part,))
@@ -175,8 +188,9 @@ def kernels(groups: Groups) -> tuple[Kernel, Kernel]:
                 fetch(y, b, c, top, left + LANES)
 
     def depthwise_backward(part: int, parts: int, dy: View, x: View, filters: View, dx: View, sums: View) -> None:
-        for tile in task_range(count_tiles(x), part, parts):
-            tile_backward(dy, x, tile, filters, dx, at(sums, (part,)))
+        rows = ceil_div(x.shape[2], ROWS)
+        for task in task_range(x.shape[0] * rows, part, parts):
+            row_backward(dy, x, task // rows, task % rows * ROWS, filters, dx, at(sums, (part,)))
 
     return Kernel(depthwise, groups), Kernel(depthwise_backward, groups)
 

@@ -3,10 +3,12 @@
 import ctypes
 import os
 import struct
+import sys
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 from torch import Tensor
 
-from mat_arch.kernels.numba.simd import FEATURES, HAS_MASKS, POINTER, all_lanes, full, operation
+from mat_arch.kernels.numba.simd import FEATURES, POINTER, operation
 
 # Kernels allocate nothing, so they need no reference counting, and nothing in them raises.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -34,18 +36,7 @@ OPENMP_OWNER = os.getpid()
 step: Callable[[Callable[..., Any]], Any] = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
-def masked_step(function: Callable[..., Any]) -> Any:
-    """Decorate a step whose first argument is a mask, and whose loop is too tight for a branch at every `load`.
-
-    Where the processor has no masks, the step is inlined twice, and the copy for a full mask has only plain loads.
-    """
-    inner = step(function)
-
-    @step
-    def choose(mask: Any, *arguments: Any) -> Any:
-        return inner(full(1, 1, 0.0) < 1.0, *arguments) if all_lanes(mask) else inner(mask, *arguments)
-
-    return inner if HAS_MASKS else choose
+Argument = Tensor | int | float | tuple[Any, ...]
 
 
 class View(NamedTuple):
@@ -66,7 +57,7 @@ class Kernel:
     """A compiled function, called as `function(part, parts, *arguments)` once for each of `parts` threads.
 
     `variant` lists the constants in its closure, and becomes part of the cache file's name. Arguments are fp32 tensors,
-    ints and floats, with the same types and numbers of dimensions in every call.
+    ints, floats and named tuples of those, with the same types and numbers of dimensions in every call.
     """
 
     def __init__(self, function: Callable[..., None], *variant: object) -> None:
@@ -74,16 +65,11 @@ class Kernel:
         self.name = "_".join(map(str, (function.__name__, *variant, BUILD)))
         self.compiled: CFunc | None = None
 
-    def __call__(self, *arguments: Tensor | int | float) -> None:
+    def __call__(self, *arguments: Argument) -> None:
         if self.compiled is None:
             self.compiled = self.compile(arguments)
         parts = torch.get_num_threads()
-        words = [0, parts]
-        for value in arguments:
-            if isinstance(value, Tensor):
-                words += (value.data_ptr(), *value.shape, *value.stride())
-            else:
-                words += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float) else (value,)
+        words = [0, parts, *_words(arguments)]
         message = (ctypes.c_int64 * len(words))(*words)
         if OPENMP and os.getpid() == OPENMP_OWNER:
             OPENMP(self.compiled.ctypes, message, parts, 0)
@@ -91,13 +77,14 @@ class Kernel:
             with ThreadPoolExecutor(parts) as pool:
                 list(pool.map(self.compiled.ctypes, [message] * parts))
 
-    def compile(self, arguments: tuple[Tensor | int | float, ...]) -> CFunc:
+    def compile(self, arguments: tuple[Argument, ...]) -> CFunc:
         """Compile a C function whose one argument is a message: (parts claimed so far, parts, *arguments)."""
         function, layout = step(self.function), types.Tuple([types.int64, types.int64, *map(_numba_type, arguments)])
 
         @operation
         def claim(_: Any, message: Any) -> Any:
             """Atomically claim the next part, and return the message as a tuple that starts with its number."""
+            _announce_compiling()  # Numba comes here only if its cache lacks the kernel
 
             def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
                 # Every step is inlined here. Blocks are unrolled already, and more unrolling only spills registers.
@@ -124,7 +111,27 @@ class Kernel:
         return compiled
 
 
-def _numba_type(value: Tensor | int | float) -> types.Type:
+@cache
+def _announce_compiling() -> None:
+    print("MAT is compiling its CPU kernels. This takes some seconds, once for each precision.", file=sys.stderr)
+
+
+def _words(arguments: tuple[Argument, ...]) -> list[int]:
+    """Return the arguments as the 64-bit words of their Numba types."""
+    words: list[int] = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            words += (value.data_ptr(), *value.shape, *value.stride())
+        elif isinstance(value, tuple):
+            words += _words(value)
+        else:
+            words += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float) else (value,)
+    return words
+
+
+def _numba_type(value: Argument) -> types.Type:
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([_numba_type(field) for field in value], type(value))
     if isinstance(value, Tensor):
         numbers = types.UniTuple(types.int64, value.dim())
         return types.NamedTuple([POINTER, numbers, numbers], View)

@@ -5,6 +5,7 @@ Fresh memory costs a page fault for every page, which takes as long as a layer's
 
 import weakref
 from collections import Counter
+from math import prod
 from threading import RLock
 
 import numpy as np
@@ -70,12 +71,14 @@ def _allocate(size: int, margin: int) -> np.ndarray:
     return padded[start : start + size]
 
 
-def plane_strides(channels: int, height: int, width: int) -> tuple[int, int, int, int]:
-    """Return the strides that store (B, C, H, W) as (B, H, C, W).
+def padded_width(width: int) -> int:
+    """Round `width` up to an odd number of cache lines, so that consecutive rows use every cache set."""
+    return ((width + LINE - 1) // (2 * LINE) * 2 + 1) * LINE
 
-    Each row is padded to an odd number of cache lines, so that the rows use every cache set.
-    """
-    pitch = ((width + LINE - 1) // (2 * LINE) * 2 + 1) * LINE
+
+def plane_strides(channels: int, height: int, width: int) -> tuple[int, int, int, int]:
+    """Return the strides that store (B, C, H, W) as (B, H, C, W), with padded rows."""
+    pitch = padded_width(width)
     return height * channels * pitch, pitch, channels * pitch, 1
 
 
@@ -87,6 +90,19 @@ def new_planes(like: Tensor, channels: int) -> Tensor:
     return planes.detach()  # autograd refuses in-place changes to an operator's result that is a view
 
 
+def margined_width(width: int) -> int:
+    """Return the width of a feature map whose rows have room for a vector that starts at any of `width` columns."""
+    return padded_width(width + LINE - 1)
+
+
+def new_planes_with_margin(like: Tensor, channels: int) -> Tensor:
+    """Return `new_planes`, widened by zeros. A vector that overhangs either end of a row of `like` reads only those."""
+    batch, _, height, width = like.shape
+    planes = new_planes(like.new_empty(()).expand(batch, 1, height, margined_width(width)), channels)
+    planes[..., width:] = 0
+    return planes
+
+
 def as_planes(x: Tensor) -> Tensor:
     """Return `x` with contiguous rows, which the kernels need, copying it if necessary."""
     return x if x.stride(3) == 1 else new_planes(x, x.shape[1]).copy_(x)
@@ -94,7 +110,8 @@ def as_planes(x: Tensor) -> Tensor:
 
 def scratch_space(*shape: int) -> Tensor:
     """Return an uninitialised tensor of shape (threads, *shape)."""
-    return torch.empty(torch.get_num_threads(), *shape, dtype=torch.float32, device="cpu")
+    shape = torch.get_num_threads(), *shape
+    return POOL.take(prod(shape), 0).view(shape)
 
 
 def thread_sums(*shape: int) -> Tensor:

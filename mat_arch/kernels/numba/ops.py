@@ -1,6 +1,7 @@
 """Registers the layers of `blocks.py` as torch operators, so that they work with autograd, DDP and `torch.compile`."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,31 +9,37 @@ from torch import Tensor
 
 from mat_arch.kernels.numba import blocks
 from mat_arch.kernels.numba.blocks import Settings
-from mat_arch.kernels.numba.memory import as_planes, plane_strides
+from mat_arch.kernels.numba.launch import BUILD
+from mat_arch.kernels.numba.memory import as_planes, margined_width, plane_strides
 
 LIBRARY = torch.library.Library("mat_arch_numba", "DEF")
 SETTINGS = "int[] dilations, float scale, float eps, bool bf16, bool keep"
 
 
-def _planes(like: Tensor, channels: int) -> Tensor:
+def _planes(like: Tensor, channels: int, margin: bool = False) -> Tensor:
     batch, _, height, width = like.shape
+    width = margined_width(width) if margin else width
     return like.new_empty_strided((batch, channels, height, width), plane_strides(channels, height, width))
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register `run` as a CPU operator, with `fake` to give its output shapes, and return the operator."""
-    name = LIBRARY.define(schema)
+def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register `run` as a CPU operator, with `fake` to give its output shapes, and return the operator.
+
+    Its overload is named after the sources, because torch.compile's disk cache would not notice that `fake` changed.
+    """
+    name = f"{name}.build_{BUILD}"
+    LIBRARY.define(name + schema)
     LIBRARY.impl(name, run, "CPU")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.mat_arch_numba, name).default
+    return attrgetter(name)(torch.ops.mat_arch_numba)
 
 
 def _operator(
-    forward: Callable[..., list[Tensor]], backward: Callable[..., list[Tensor]], channels: Callable[..., list[int]]
+    forward: Callable[..., list[Tensor]], backward: Callable[..., list[Tensor]], outputs: Callable[..., list[Tensor]]
 ) -> Any:
     """Register a forward and a backward pass as one differentiable operator on fp32 tensors, and return it.
 
-    `channels(x, parameters)` returns the number of channels of the output and of each saved feature map.
+    `outputs(x, parameters, settings)` returns empty tensors like the output and each saved feature map.
     """
 
     def run(x: Tensor, parameters: list[Tensor], residual: Tensor | None, *settings: Any) -> list[Tensor]:
@@ -40,7 +47,7 @@ def _operator(
         return forward(as_planes(x), parameters, Settings(*settings), *extra)
 
     def fake(x: Tensor, parameters: list[Tensor], residual: Tensor | None, *settings: Any) -> list[Tensor]:
-        return [_planes(x, count) for count in channels(x, parameters)[: None if Settings(*settings).keep else 1]]
+        return outputs(x, parameters, Settings(*settings))[: None if Settings(*settings).keep else 1]
 
     def run_backward(
         dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], *settings: Any
@@ -58,9 +65,10 @@ def _operator(
         return [_planes(x, x.shape[1]), *(like.new_empty(like.shape) for like in parameters)]
 
     arguments = "Tensor x, Tensor[] parameters"
-    operator = _define(f"{forward.__name__}({arguments}, Tensor? residual, {SETTINGS}) -> Tensor[]", run, fake)
+    operator = _define(forward.__name__, f"({arguments}, Tensor? residual, {SETTINGS}) -> Tensor[]", run, fake)
     gradient = _define(
-        f"{backward.__name__}(Tensor dy, {arguments}, Tensor[] kept, {SETTINGS}) -> Tensor[]",
+        backward.__name__,
+        f"(Tensor dy, {arguments}, Tensor[] kept, {SETTINGS}) -> Tensor[]",
         run_backward,
         fake_backward,
     )
@@ -82,11 +90,24 @@ def _operator(
     return operator
 
 
-conv = _operator(blocks.conv, blocks.conv_backward, lambda x, p: [len(p[0])])
-attention = _operator(blocks.attention, blocks.attention_backward, lambda x, p: [x.shape[1] // 3])
-attention_block = _operator(
-    blocks.attention_block, blocks.attention_block_backward, lambda x, p: [x.shape[1], len(p[2]), x.shape[1]]
+def _attention_outputs(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
+    words = len(parameters[2]) // blocks.attention_precision(x.shape[1], parameters[6:], s).per_word
+    return [_planes(x, x.shape[1]), _planes(x, words, margin=True), _planes(x, x.shape[1])]
+
+
+def _with_channels(channels: Callable[..., list[int]]) -> Callable[..., list[Tensor]]:
+    return lambda x, parameters, s: [_planes(x, count) for count in channels(x.shape[1], parameters, s)]
+
+
+conv = _operator(blocks.conv, blocks.conv_backward, _with_channels(lambda c, p, s: [len(p[0])]))
+attention = _operator(blocks.attention, blocks.attention_backward, _with_channels(lambda c, p, s: [c // 3]))
+attention_block = _operator(blocks.attention_block, blocks.attention_block_backward, _attention_outputs)
+star_block = _operator(
+    blocks.star_block, blocks.star_block_backward, _with_channels(lambda c, p, s: [c, blocks.hidden_words(p, s)])
 )
-star_block = _operator(blocks.star_block, blocks.star_block_backward, lambda x, p: [x.shape[1], len(p[2])])
-filter_block = _operator(blocks.filter_block, blocks.filter_block_backward, lambda x, p: [len(p[2])] * 2)
-local_block = _operator(blocks.local_block, blocks.local_block_backward, lambda x, p: [x.shape[1], *[len(p[0])] * 3])
+filter_block = _operator(
+    blocks.filter_block, blocks.filter_block_backward, _with_channels(lambda c, p, s: [len(p[2])] * 2)
+)
+local_block = _operator(
+    blocks.local_block, blocks.local_block_backward, _with_channels(lambda c, p, s: [c, *[len(p[0])] * 3])
+)

@@ -10,185 +10,175 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from mat_arch.kernels.numba.functions import LOG2_E, exp2
-from mat_arch.kernels.numba.launch import Kernel, View, masked_step, step, task_range
+from mat_arch.kernels.numba.functions import LOG2_E
+from mat_arch.kernels.numba.launch import Kernel, View, step, task_range
 from mat_arch.kernels.numba.memory import scratch_space, thread_sums
+from mat_arch.kernels.numba.precision import Precision
 from mat_arch.kernels.numba.simd import (
     LANES,
-    ONLY_SSE,
+    REGISTERS,
     at,
     at_least,
+    column,
     full,
     get,
     load,
-    matmul,
-    prefetch,
     put,
-    scalars,
+    scalar_grid,
+    side_by_side,
     store,
     transpose,
     where,
 )
 from mat_arch.kernels.numba.tiles import ceil_div
 from mat_arch.kernels.numba.windows import (
-    QUERIES,
+    Grid,
+    Strip,
     Tile,
+    axis_table,
     bias_index,
     fetch_next_keys,
     fetch_next_queries,
+    head_at,
     keys_at,
-    start_table,
+    strip_at,
+    strips_per_subgrid,
     tile_at,
+    tiles_that_see,
 )
 
-BAND = 40  # sub-grid rows per task: few enough that their keys are still in the L2 cache for the next strip of columns
-MAX_CHUNK = 13  # channels of a head held in registers at once, for each of QUERIES
+BAND = 32  # sub-grid rows in a strip: few enough that their keys are still in the L2 cache for the next one
+MAX_CHUNK = REGISTERS // 2 - 3  # registers for each of a tile's two rows
 
 
 @step
-def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
-    """Replace logits with unnormalised softmax weights in place, and return each query's sum of weights.
-
-    It processes four keys at a time, to hide the latency of `exp2`'s polynomial.
-    """
-    count, totals = t.shifts * t.key_rows, full(4, QUERIES, 0.0)
-    put(logits + count * QUERIES * LANES, 0, full(3, QUERIES, -inf))
-    for i in range(ceil_div(count, 4)):
-        weights = exp2(get(logits, i, 4, QUERIES) - transpose(largest))
-        put(logits, i, weights)
-        totals = totals + weights
-    return matmul(transpose(totals), full(4, 1, 1.0), full(QUERIES, 1, 0.0))
+def row_sums(cell: Any) -> Any:
+    return column(cell, 0) + column(cell, 1)
 
 
 @step
-def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any) -> Any:
-    """Replace `logits` with unnormalised weights, and the probabilities' gradients in `grads` with the logits'.
-
-    Also add the logits' gradients to `dtable`, the bias gradient. Return the factor that normalises the weights.
-    """
-    total = exponentiate(t, logits, where(t.mask, largest, inf))  # queries outside the image get zero weight
-    norm, mean, every = where(t.mask, 1.0 / total, 0.0), full(QUERIES, 1, 0.0), full(1, 1, 0.0) < 1.0
-    for shift in range(t.shifts):
-        partial = full(QUERIES, 1, 0.0)
-        for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-            partial = partial + get(logits, i, QUERIES, 1) * get(grads, i, QUERIES, 1)
-        mean = mean + partial * norm
-    for row in range(t.key_rows):
-        first, second = bias_index(t, row)
-        for shift in range(t.shifts):
-            i, sums = shift * t.key_rows + row, dtable + (first + shift) * LANES
-            grad = get(logits, i, QUERIES, 1) * norm * (get(grads, i, QUERIES, 1) - mean)
-            put(grads, i, grad)
-            store(sums, load(sums, QUERIES, 1, second * LANES, 0, every) + grad, second * LANES, 0, every)
-    return norm
+def add_to_biases(dtable: Any, t: Tile, row: int, shift: int, grads: Any) -> None:
+    """Add the gradients of the tile's logits for one key to `dtable`, which has a vector for each bias."""
+    first, second = bias_index(t, row)
+    sums = dtable + (first + shift) * LANES
+    store(sums, load(sums, 2, 1, second * LANES, 0, None) + grads, second * LANES, 0, None)
 
 
 @cache
-def kernels(dim: int) -> tuple[Kernel, Kernel]:
-    """Return the forward and backward kernels for heads of `dim` channels."""
-    chunk = max(n for n in range(1, MAX_CHUNK + 1) if dim % n == 0)
-    if ONLY_SSE and chunk % 2 == 0:  # it has half as many registers
-        chunk //= 2
+def kernels(dim: int, precision: Precision) -> tuple[Kernel, Kernel]:
+    """Return the forward and backward kernels for heads of `dim` channels. Their images are (B, heads, dim, H, W)."""
+    per_word, pack, unpack = precision.per_word, precision.pack, precision.unpack
+    pack_rows, product, exp2 = precision.pack_rows, precision.matmul, precision.exp2
+    words, two = dim // per_word, 2 // per_word  # the words that hold a head's channels, and two values
+    # What is in registers at once: words in `dots`, channels in `spread`, and words in `mix`, whose chunks may overlap.
+    depth, chunk = (max(n for n in range(1, MAX_CHUNK + 1) if total % n == 0) for total in (words, dim))
+    mixed = ceil_div(words, ceil_div(words, MAX_CHUNK // per_word))
+    mixed_channels = mixed * per_word
 
     @step
-    def load_queries(q: View, t: Tile, c: int) -> Any:
-        return load(at(q, (t.b, c, t.y, t.x)), QUERIES, chunk, t.dilation * q.steps[2], q.steps[1], t.mask)
-
-    @step
-    def store_queries(q: View, t: Tile, c: int, block: Any) -> None:
-        store(at(q, (t.b, c, t.y, t.x)), block, t.dilation * q.steps[2], q.steps[1], t.mask)
-
-    @masked_step
-    def dots_at_shift(
-        mask: Any, queries: Any, k: View, t: Tile, c: int, shift: int, table: Any, biased: bool, products: Any
-    ) -> Any:
-        """Compute `dots` for one column of keys and the chunk of channels from `c`."""
-        keys, largest = keys_at(k, t, t.head * dim + c, shift), full(QUERIES, 1, -inf)
-        for row in range(t.key_rows):
-            i, (first, second) = shift * t.key_rows + row, bias_index(t, row)
-            total = get(products, i, QUERIES, 1) if c else full(QUERIES, 1, 0.0)
-            if biased and not c:
-                total = where(mask, scalars(table + (first + shift), QUERIES, second, QUERIES), -inf)
-            total = matmul(queries, load(keys, chunk, 1, k.steps[1], 0, mask), total)
-            put(products, i, total)
-            if c + chunk == dim:
-                largest = at_least(largest, total)
-            keys = keys + t.dilation * k.steps[2]
+    def dots(q: View, scale: float, k: View, t: Tile, table: Any, biased: bool, cells: Any) -> Any:
+        """Set cells[key] = q · k[key]. If `biased`, scale it, add the bias and window mask, and return the maximum."""
+        d, s, largest = t.grid.dilation, t.strip, full(2, 1, -inf)
+        for c in range(0, words, depth):
+            queries = load(head_at(q, t, c, t.y, s.x), 2, depth, d * q.steps[3], q.steps[2], t.mask)
+            queries = pack(unpack(queries) * scale) if biased else queries
+            for pair in range(t.pairs):
+                (upper, upper_step), (lower, lower_step) = bias_index(t, 2 * pair), bias_index(t, 2 * pair + 1)
+                keys, down = keys_at(k, t, pair, c)
+                for shift in range(s.shifts):
+                    i = pair * s.shifts + shift
+                    total = get(cells, i, 2, 2) if c else full(2, 2, 0.0)
+                    if biased and not c:
+                        total = get(s.edges, shift, 1, 1) + side_by_side(
+                            scalar_grid(table + (upper + shift), 2, 1, upper_step, 0),
+                            scalar_grid(table + (lower + shift), 2, 1, lower_step, 0),
+                        )
+                    total = product(queries, transpose(load(keys, 2, depth, down, k.steps[2], None)), total)
+                    put(cells, i, total)
+                    if c + depth == words:
+                        largest = at_least(largest, at_least(column(total, 0), column(total, 1)))
+                    keys = keys + d
         return largest
 
     @step
-    def dots(q: View, scale: float, k: View, t: Tile, table: Any, biased: bool, products: Any) -> Any:
-        """Set products[key] = scale q · k[key], plus the bias and window mask if `biased`, and return the maximum."""
-        largest = full(QUERIES, 1, -inf)
+    def exponentiate(t: Tile, logits: Any, largest: Any) -> Any:
+        """Replace logits with unnormalised softmax weights, packed for `mix`, and return each query's sum of them."""
+        sums = full(2, 2, 0.0)
+        for i in range(t.pairs * t.strip.shifts):
+            weights = exp2(get(logits, i, 2, 2) - largest)
+            put(logits, i, pack(weights))
+            sums = sums + weights
+        return row_sums(sums)
+
+    @step
+    def mix(cells: Any, v: View, scale: Any, t: Tile, out: View) -> None:
+        """Set out = scale Σ cells[key] v[key]."""
+        d, s = t.grid.dilation, t.strip
+        for first in range(0, words, mixed):
+            c, total = min(first, words - mixed), full(2, mixed_channels, 0.0)
+            for pair in range(t.pairs):
+                values, down = keys_at(v, t, pair, c)
+                for i in range(pair * s.shifts, (pair + 1) * s.shifts):
+                    rows = pack_rows(load(values, 2, mixed, down, v.steps[2], None))
+                    total, values = product(get(cells, i, 2, two), rows, total), values + d
+            store(head_at(out, t, c * per_word, t.y, s.x), total * scale, d * out.steps[3], out.steps[2], t.mask)
+
+    @step
+    def softmax_backward(t: Tile, logits: Any, largest: Any, grads: Any, dtable: Any, by_key: View) -> None:
+        """Replace the probabilities' gradients in `grads` with the logits', and add those to `dtable`.
+
+        Also keep those and the probabilities in `by_key`, which is (2, shift, key row, tile, the tile's two rows).
+        """
+        sums = exponentiate(t, logits, where(t.mask, largest, inf))  # queries outside the image get no weight
+        shifts, norm, products = t.strip.shifts, where(t.mask, 1.0 / sums, 0.0), full(2, 2, 0.0)
+        for i in range(t.pairs * shifts):
+            products = products + unpack(get(logits, i, 2, two)) * get(grads, i, 2, 2)
+        mean = row_sums(products) * norm
+        for pair in range(t.pairs):
+            row = t.grid.size + t.start + 2 * (t.number + pair)
+            for shift in range(shifts):
+                i, kept = pair * shifts + shift, at(by_key, (0, shift, row, t.number))
+                probabilities = unpack(get(logits, i, 2, two)) * norm
+                grad = probabilities * (get(grads, i, 2, 2) - mean)
+                put(grads, i, pack(grad))
+                add_to_biases(dtable, t, 2 * pair, shift, column(grad, 0))
+                add_to_biases(dtable, t, 2 * pair + 1, shift, column(grad, 1))
+                store(kept, pack(transpose(grad)), by_key.steps[2], LANES, None)
+                store(kept + by_key.steps[0], pack(transpose(probabilities)), by_key.steps[2], LANES, None)
+
+    @step
+    def spread(by_key: View, which: int, scale: float, q: View, g: Grid, s: Strip, rows: Any, dk: View) -> None:
+        """Add scale Σ by_key[which][key] q, summed over a strip's queries, to dk[key]. `rows` is scratch memory."""
+        d, last = g.dilation, tile_at(g, s, s.tiles - 1)
+        for number in range(s.tiles):
+            t = tile_at(g, s, number)
+            for c in range(words):
+                queries = load(head_at(q, t, c, t.y, s.x), 2, 1, d * q.steps[3], 0, t.mask)
+                put(rows, number * words + c, transpose(pack_rows(queries)))
         for c in range(0, dim, chunk):
-            queries = load_queries(q, t, t.head * dim + c) * scale
-            for shift in range(t.shifts):
-                mask = get(t.edges, shift, 1, 1) >= 0.0
-                largest = at_least(largest, dots_at_shift(mask, queries, k, t, c, shift, table, biased, products))
-        return largest
-
-    @masked_step
-    def mix_at_shift(mask: Any, weights: Any, v: View, t: Tile, c: int, shift: int, total: Any) -> Any:
-        """Return total + Σ weights[key] v[key], for one column of keys and the chunk of channels from `c`."""
-        values = keys_at(v, t, c, shift)
-        for i in range(shift * t.key_rows, (shift + 1) * t.key_rows):
-            total = matmul(get(weights, i, QUERIES, 1), load(values, 1, chunk, 0, v.steps[1], mask), total)
-            values = values + t.dilation * v.steps[2]
-        return total
-
-    @step
-    def mix(weights: Any, v: View, scale: Any, t: Tile, out: View) -> None:
-        """Set out = scale Σ weights[key] v[key]."""
-        for c in range(t.head * dim, (t.head + 1) * dim, chunk):
-            total = full(QUERIES, chunk, 0.0)
-            for shift in range(t.shifts):
-                total = mix_at_shift(get(t.edges, shift, 1, 1) >= 0.0, weights, v, t, c, shift, total)
-            store_queries(out, t, c, total * scale)
-
-    @step
-    def spread(weights: Any, q: View, scale: Any, t: Tile, dk: View) -> None:
-        """Add scale Σ weights[key] q, summed over the tile's rows, to dk[key]."""
-        for c in range(t.head * dim, (t.head + 1) * dim, chunk):
-            queries = load_queries(q, t, c) * scale
-            for shift in range(t.shifts):
-                keys, mask = keys_at(dk, t, c, shift), get(t.edges, shift, 1, 1) >= 0.0
-                for row in range(t.key_rows):
-                    weight = get(weights, shift * t.key_rows + row, 1, QUERIES)
-                    store(
-                        keys, matmul(weight, queries, load(keys, 1, chunk, 0, dk.steps[1], mask)), 0, dk.steps[1], mask
-                    )
-                    keys = keys + t.dilation * dk.steps[2]
+            for shift in range(s.shifts):  # the outer loop, because a load waits long for a store that overlaps it
+                x, mask = s.x + (s.first_shift + shift) * d, get(s.edges, shift, 1, 1) >= 0.0
+                for row in range(tile_at(g, s, 0).start, 2 * last.number + last.start + last.lag + g.size):
+                    weights, total = at(by_key, (which, shift, g.size + row)), full(chunk, 1, 0.0)
+                    for number in tiles_that_see(g, s, row):
+                        queries = get(rows + (number * dim + c) * two * LANES, 0, chunk, two)
+                        total = product(queries, get(weights, number, two, 1), total)
+                    keys = head_at(dk, last, c, s.top + row * d, x)
+                    store(keys, load(keys, chunk, 1, dk.steps[2], 0, mask) + total * scale, dk.steps[2], 0, mask)
 
     def attend(
-        part: int,
-        parts: int,
-        q: View,
-        k: View,
-        v: View,
-        table: View,
-        rows: View,
-        columns: View,
-        dilation: int,
-        scale: float,
-        out: View,
-        scratch: View,
+        part: int, parts: int, q: View, k: View, v: View, table: View, g: Grid, scale: float, cells: View, out: View
     ) -> None:
-        batch, _, height, width = q.shape
-        heads, size, strips = table.shape[0], table.shape[1] // 2, ceil_div(width, LANES)
-        edges, logits = at(scratch, (part, 0)), at(scratch, (part, 1))
-        bands = ceil_div(height, BAND * dilation)
-        band = ceil_div(height, bands * QUERIES * dilation) * QUERIES * dilation
-        for task in task_range(batch * heads * dilation * bands * strips, part, parts):
-            rest, x = task // strips, task % strips * LANES
-            rest, top = rest // (bands * dilation), rest // dilation % bands * band + rest % dilation
-            b, head = rest // heads, rest % heads
-            for y in range(top, min(top + band, height), QUERIES * dilation):
-                t = tile_at(q, b, head, y, x, size, dilation, rows, columns, edges, y == top)
-                fetch_next_queries(q, t, dim)
-                fetch_next_keys(v, t, dim)
-                largest = dots(q, scale * LOG2_E, k, t, at(table, (head,)), True, logits)
-                fetch_next_queries(out, t, dim)
-                fetch_next_keys(k, t, dim)
+        edges, logits = at(cells, (part, 0)), at(cells, (part, 1))
+        for strip in task_range(q.shape[0] * g.heads * g.dilation * strips_per_subgrid(g), part, parts):
+            s = strip_at(g, strip, edges)
+            for number in range(s.tiles):
+                t = tile_at(g, s, number)
+                fetch_next_queries(q, t)
+                fetch_next_keys(v, t)
+                largest = dots(q, scale * LOG2_E, k, t, at(table, (s.head,)), True, logits)
+                fetch_next_queries(out, t)
+                fetch_next_keys(k, t)
                 mix(logits, v, 1.0 / exponentiate(t, logits, largest), t, out)
 
     def attend_backward(
@@ -198,72 +188,80 @@ def kernels(dim: int) -> tuple[Kernel, Kernel]:
         k: View,
         v: View,
         table: View,
-        rows: View,
-        columns: View,
-        dilation: int,
+        g: Grid,
         scale: float,
+        cells: View,
         dout: View,
         dq: View,
         dk: View,
         dv: View,
         dtable: View,
-        scratch: View,
+        kept: View,
     ) -> None:
         """Compute the gradients. A task has complete rows of a head, so no two threads add to one `dk` or `dv`."""
-        batch, _, height, width = q.shape
-        heads, size = table.shape[0], table.shape[1] // 2
-        edges, weights, grads = at(scratch, (part, 0)), at(scratch, (part, 1)), at(scratch, (part, 2))
-        for task in task_range(batch * heads * dilation, part, parts):
-            b, head, top = task // (dilation * heads), task // dilation % heads, task % dilation
-            biases = at(table, (head,))
-            for y in range(top, height, dilation):
-                for c in range(head * dim, (head + 1) * dim):
-                    for x in range(ceil_div(width, LANES)):
-                        put(at(dk, (b, c, y)), x, full(1, 1, 0.0))
-                        put(at(dv, (b, c, y)), x, full(1, 1, 0.0))
-                        if y <= top + size * dilation:
-                            prefetch(at(k, (b, c, y, x * LANES)))
-                            prefetch(at(v, (b, c, y, x * LANES)))
-            for x in range(0, width, LANES):
-                for y in range(top, height, QUERIES * dilation):
-                    t = tile_at(q, b, head, y, x, size, dilation, rows, columns, edges, y == top)
-                    fetch_next_queries(dout, t, dim)
-                    fetch_next_keys(k, t, dim)
-                    dots(dout, 1.0, v, t, biases, False, grads)
-                    fetch_next_queries(q, t, dim)
-                    fetch_next_keys(v, t, dim)
-                    largest = dots(q, scale * LOG2_E, k, t, biases, True, weights)
-                    fetch_next_queries(dq, t, dim)
-                    norm = softmax_backward(t, weights, largest, grads, at(dtable, (part, head)))
-                    mix(grads, k, scale, t, dq)
-                    spread(grads, q, scale, t, dk)
-                    spread(weights, dout, norm, t, dv)
+        edges, logits, grads = at(cells, (part, 0)), at(cells, (part, 1)), at(cells, (part, 2))
+        by_key, count = View(at(kept, (part,)), kept.shape[1:], kept.steps[1:]), strips_per_subgrid(g)
+        tasks = task_range(q.shape[0] * g.heads * g.dilation, part, parts)
+        for strip in range(tasks.start * count, tasks.stop * count):
+            s = strip_at(g, strip, edges)
+            for y in range(s.top, 0 if strip % count else dk.shape[3], g.dilation):
+                for c in range(dim):
+                    for x in range(ceil_div(dk.shape[4], LANES)):
+                        put(at(dk, (s.b, s.head, c, y)), x, full(1, 1, 0.0))
+                        put(at(dv, (s.b, s.head, c, y)), x, full(1, 1, 0.0))
+            for number in range(s.tiles):
+                t, biases = tile_at(g, s, number), at(table, (s.head,))
+                fetch_next_queries(dout, t)
+                fetch_next_keys(k, t)
+                dots(dout, 1.0, v, t, biases, False, grads)
+                fetch_next_queries(q, t)
+                fetch_next_keys(v, t)
+                largest = dots(q, scale * LOG2_E, k, t, biases, True, logits)
+                fetch_next_queries(dq, t)
+                softmax_backward(t, logits, largest, grads, at(dtable, (part, s.head)), by_key)
+                mix(grads, k, scale, t, dq)
+            if s.tiles:
+                spread(by_key, 0, scale, q, g, s, logits, dk)
+                spread(by_key, 1, 1.0, dout, g, s, logits, dv)
 
-    return Kernel(attend, dim), Kernel(attend_backward, dim)
+    return Kernel(attend, dim, precision), Kernel(attend_backward, dim, precision)
 
 
-def _prepare(qkv: Tensor, bias: Tensor, dilation: int, scale: float) -> tuple[tuple[Kernel, Kernel], tuple[Any, ...]]:
-    """Check the shapes, and return the two kernels and the arguments that they share."""
-    dim, size = qkv.shape[1] // (3 * len(bias)), (bias.shape[1] + 1) // 2
-    if min(qkv.shape[2:]) < size * dilation or qkv.shape[1] % (3 * len(bias)):
-        raise ValueError(
-            f"{len(bias)} heads with window size {size} and dilation {dilation} do not fit {tuple(qkv.shape)}"
-        )
+def _by_head(image: Tensor, heads: int) -> Tensor:
+    return image.unflatten(1, (heads, -1))
+
+
+def _prepare(qkv: Tensor, bias: Tensor, dilation: int, scale: float, out: Tensor) -> tuple[Grid, tuple[Any, ...]]:
+    """Check the shapes, and return the grid and the arguments that both kernels take."""
+    (_, channels, height, width), heads, size = out.shape, len(bias), (bias.shape[1] + 1) // 2
+    if min(height, width) < size * dilation or qkv.shape[1] % (3 * heads):
+        raise ValueError(f"{heads} heads with window size {size} and dilation {dilation} do not fit {tuple(qkv.shape)}")
+    band = 2 * ceil_div(height, 2 * ceil_div(height, BAND * dilation) * dilation)
+    axes: Any = [axis_table(length, size, dilation) for length in (height, width)]
+    g = Grid(axes[0], axes[1], size, dilation, heads, band)
     table = F.pad(bias * LOG2_E, (0, 0, 0, 1), value=-inf).contiguous()
-    starts = (start_table(length, size, dilation) for length in qkv.shape[2:])
-    return kernels(dim), (*qkv.chunk(3, dim=1), table, *starts, dilation, scale)
+    cells = scratch_space(3, max(4 * size * (size + 2), band * channels // heads), LANES)
+    return g, (*qkv.unflatten(1, (3, heads, -1)).unbind(1), table, g, scale, cells)
 
 
-def forward(qkv: Tensor, bias: Tensor, dilation: int, scale: float, out: Tensor) -> None:
-    """Write attention to `out`. `qkv` is (B, 3 × heads × head_dim, H, W), `bias` (heads, 2 size − 1, 2 size − 1)."""
-    (kernel, _), arguments = _prepare(qkv, bias, dilation, scale)
-    kernel(*arguments, out, scratch_space(2, bias.shape[1] ** 2 + 4, QUERIES, LANES))
+def forward(qkv: Tensor, bias: Tensor, dilation: int, scale: float, precision: Precision, out: Tensor) -> None:
+    """Write attention to `out`. `bias` is (heads, 2 size − 1, 2 size − 1).
+
+    `qkv` has a margin, and its 3 × heads × head_dim channels are packed in words of `precision`.
+    """
+    g, arguments = _prepare(qkv, bias, dilation, scale, out)
+    kernels(out.shape[1] // g.heads, precision)[0](*arguments, _by_head(out, g.heads))
 
 
-def backward(dout: Tensor, qkv: Tensor, bias: Tensor, dilation: int, scale: float, dqkv: Tensor) -> Tensor:
-    """Write the gradient of `qkv` to `dqkv`, which must come from `new_planes`, and return the gradient of `bias`."""
-    (_, kernel), arguments = _prepare(qkv, bias, dilation, scale)
-    heads, span, _ = bias.shape
-    sums = thread_sums(heads, span + 1, span, LANES)
-    kernel(*arguments, dout, *dqkv.chunk(3, dim=1), sums, scratch_space(3, span**2 + 4, QUERIES, LANES))
+def backward(
+    dout: Tensor, qkv: Tensor, bias: Tensor, dilation: int, scale: float, precision: Precision, dqkv: Tensor
+) -> Tensor:
+    """Write the gradient of `qkv` to `dqkv`, which must come from `new_planes`, and return the gradient of `bias`.
+
+    `dout` is packed like `qkv`.
+    """
+    (g, arguments), span = _prepare(qkv, bias, dilation, scale, dqkv), bias.shape[1]
+    sums, grads = thread_sums(g.heads, span + 1, span, LANES), dqkv.unflatten(1, (3, g.heads, -1)).unbind(1)
+    kept = scratch_space(2, span, g.band + 2 * g.size + 1, (g.band // 2) | 1, 2 // precision.per_word * LANES)
+    kernels(grads[0].shape[2], precision)[1](*arguments, _by_head(dout, g.heads), *grads, sums, kept)
     return sums[:, :, :span].sum((0, 4))

@@ -7,6 +7,7 @@ neighbouring pixels of a row. Arithmetic broadcasts as NumPy's does. Steps (stri
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import binding, ir
@@ -18,7 +19,7 @@ CHOSEN_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 FEATURES = (codegen.get_host_cpu_features() if CHOSEN_FEATURES is None else CHOSEN_FEATURES).split(",")
 HAS_MASKS = any(feature.startswith("+avx") for feature in FEATURES)  # NEON and SSE cannot mask a load or a store
 LANES = 16 if "+avx512dq" in FEATURES else 8 if HAS_MASKS else 4
-ONLY_SSE = not HAS_MASKS and binding.get_process_triple().startswith("x86")  # 16 registers, where NEON has 32
+REGISTERS = 16 if LANES < 16 and binding.get_process_triple().startswith("x86") else 32
 HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
 FLOAT, INT, BYTE, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(8), ir.IntType(1)
@@ -27,6 +28,7 @@ FUSABLE = ("contract",)  # a * b + c may become one instruction; nothing is reor
 EVERY_LANE = (ir.IntType(16)(-1), INT(4))  # the arguments of an AVX-512 intrinsic for no mask and default rounding
 
 Grid = list[list[ir.Value]]
+EVERY = [[BITS([1] * LANES)]]
 
 
 class Block(types.Type):
@@ -64,9 +66,11 @@ class Emitter:
             return [cells[i : i + kind.columns] for i in range(0, len(cells), kind.columns)]
         if isinstance(kind, types.Float):
             return [[self.splat(self.context.cast(self.builder, value, kind, types.float32))]]
+        if isinstance(kind, types.IntegerLiteral):
+            return self.context.get_constant(types.intp, kind.literal_value)
         if isinstance(kind, types.Integer):
             return self.context.cast(self.builder, value, kind, types.intp)
-        return value
+        return None if kind == types.none else value
 
     def splat(self, scalar: ir.Value) -> ir.Value:
         """Return a vector with `scalar` in every lane."""
@@ -100,8 +104,8 @@ class Emitter:
             return b.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
         def walk(base: ir.Value, step: ir.Value, count: int) -> list[ir.Value]:
-            if count == 1:
-                return [base]
+            if count == 1 or isinstance(step, ir.Constant):
+                return [b.gep(base, [b.mul(step, step.type(i))]) for i in range(count)]
             base, stride = opaque(base), opaque(b.mul(step, step.type(4)))
             run = [b.gep(base, [b.mul(stride, step.type(i))], source_etype=BYTE) for i in range(min(count, 6))]
             return run[:5] + (walk(run[5], step, count - 5) if count > 5 else [])
@@ -116,17 +120,17 @@ class Emitter:
         common = reduce(self.builder.and_, (bits for row in masks for bits in row))
         return self.call(f"llvm.vector.reduce.and.v{LANES}i1", BIT, common)
 
-    def masked(self, access: Callable[[Grid], Grid], masks: Grid) -> Grid:
-        """Emit `access(masks)`, which loads or stores a block.
+    def masked(self, access: Callable[[Grid], Grid], masks: Grid | None) -> Grid:
+        """Emit `access(masks)`, which loads or stores a block. None stands for all lanes.
 
         Where the processor has no masks, LLVM branches on every lane. So one branch skips that if all lanes are set.
         """
-        if HAS_MASKS:
-            return access(masks)
+        if HAS_MASKS or masks is None:
+            return access(masks or EVERY)
         b = self.builder
         with b.if_else(self.all_lanes(masks), likely=True) as (all_set, some_set):
             with all_set:
-                plain, plain_end = access([[BITS([1] * LANES)]]), b.block
+                plain, plain_end = access(EVERY), b.block
             with some_set:
                 by_lane, by_lane_end = access(masks), b.block
 
@@ -227,7 +231,7 @@ def at(_: Any, view: Any, index: Any) -> Any:
 
 @operation
 def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
-    """Load a block from memory. Lanes outside `mask` are not read, and are 0."""
+    """Load a block from memory. Lanes outside `mask`, unless that is None, are not read and are 0."""
     shape = _shape(rows, columns)
 
     def emit(e: Emitter, start: ir.Value, _r: Any, _c: Any, down: ir.Value, across: ir.Value, masks: Grid) -> Grid:
@@ -241,7 +245,7 @@ def load(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_st
 
 @operation
 def store(_: Any, pointer: Any, block: Any, row_step: Any, column_step: Any, mask: Any) -> Any:
-    """Store a block in memory. Lanes outside `mask` are not written."""
+    """Store a block in memory. Lanes outside `mask`, unless that is None, are not written."""
 
     def emit(e: Emitter, start: ir.Value, grid: Grid, down: ir.Value, across: ir.Value, masks: Grid) -> None:
         def one(address: ir.Value, vector: ir.Value, bits: ir.Value) -> ir.Value:
@@ -297,6 +301,17 @@ def scalars(_: Any, pointer: Any, rows: Any, step: Any, present: Any) -> Any:
 
 
 @operation
+def scalar_grid(_: Any, pointer: Any, rows: Any, columns: Any, row_step: Any, column_step: Any) -> Any:
+    """Load a block of floats, each broadcast to all lanes."""
+    shape = _shape(rows, columns)
+
+    def emit(e: Emitter, start: ir.Value, _r: Any, _c: Any, down: ir.Value, across: ir.Value) -> Grid:
+        return _each(lambda address: e.splat(e.builder.load(address)), e.addresses(start, shape, down, across))
+
+    return _returning(shape, (pointer, rows, columns, row_step, column_step), emit)
+
+
+@operation
 def prefetch(_: Any, pointer: Any) -> Any:
     """Start loading a cache line. Any address is safe."""
 
@@ -338,6 +353,19 @@ def transpose(_: Any, block: Any) -> Any:
 
 
 @operation
+def column(_: Any, block: Any, index: Any) -> Any:
+    shape, j = Block(block.rows, 1), index.literal_value
+    return _returning(shape, (block, index), lambda e, grid, _: [[row[j]] for row in grid])
+
+
+@operation
+def side_by_side(_: Any, left: Any, right: Any) -> Any:
+    """Join the columns of two blocks."""
+    shape = Block(left.rows, left.columns + right.columns)
+    return _returning(shape, (left, right), lambda e, a, b: [u + v for u, v in zip(a, b, strict=True)])
+
+
+@operation
 def transpose_lanes(_: Any, block: Any) -> Any:
     """Swap the rows and lanes of a column of `LANES` vectors, with log₂ `LANES` perfect shuffles."""
     half = LANES // 2
@@ -352,60 +380,84 @@ def transpose_lanes(_: Any, block: Any) -> Any:
 
 
 @operation
-def correlate(_: Any, row: Any, taps: Any) -> Any:
-    """Return the 1-D cross-correlation of a row with a column of taps, without padding."""
-    count = row.columns - taps.rows + 1
+def correlate(_: Any, values: Any, taps: Any, total: Any) -> Any:
+    """Return `total` plus the 1-D cross-correlation, without padding, of each row of `values` with that of `taps`."""
 
-    def emit(e: Emitter, values: Grid, weights: Grid) -> Grid:
-        total = _each(e.builder.fmul, [values[0][:count]], weights[:1])
-        for i in range(1, taps.rows):
-            total = _each(e.fma, [values[0][i : i + count]], [weights[i]], total)
-        return total
+    def emit(e: Emitter, rows: Grid, weights: Grid, sums: Grid) -> Grid:
+        for i, j, k in product(range(total.rows), range(values.columns), range(taps.columns)):
+            if 0 <= j - k < total.columns:
+                sums[i][j - k] = e.fma(rows[i][j], weights[i][k], sums[i][j - k])
+        return sums
 
-    return _returning(Block(1, count), (row, taps), emit)
+    return _returning(total, (values, taps, total), emit)
 
 
 # Arithmetic
 
 
-@operation
-def matmul(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """Return a @ b + c, computed separately in each lane."""
+def _matrix_product(multiply_add: Callable[..., ir.Value]) -> Any:
+    """Define a @ b + c, computed separately in each lane, given `multiply_add` for three vectors."""
 
     def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
-        for k in range(a.columns):
-            total = _each(e.fma, [[row[k]] for row in left], [right[k]], total)
+        for k in range(len(right)):
+            total = _each(partial(multiply_add, e), [[row[k]] for row in left], [right[k]], total)
         return total
 
-    return _returning(Block(a.rows, b.columns), (a, b, c), emit)
+    return operation(lambda _, a, b, c: _returning(Block(a.rows, b.columns), (a, b, c), emit))
+
+
+def _add_paired_products(e: Emitter, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, c, *(e.builder.bitcast(x, INTS) for x in (a, b)))
+
+
+matmul = _matrix_product(Emitter.fma)
+matmul_pairs = _matrix_product(_add_paired_products)  # of what `pair_columns` returns, with sums in fp32
+
+
+def _interleave(e: Emitter, a: ir.Value, b: ir.Value, half: int) -> ir.Value:
+    """Return the low (0) or high (1) halves of the lanes of `a` and `b`, as the low and high halves of new lanes."""
+    halves = [e.builder.bitcast(vector, ir.VectorType(ir.IntType(16), 2 * LANES)) for vector in (a, b)]
+    order = [2 * lane + half + 2 * LANES * source for lane in range(LANES) for source in (0, 1)]
+    return e.builder.bitcast(e.builder.shuffle_vector(*halves, ir.VectorType(INT, 2 * LANES)(order)), FLOATS)
 
 
 @operation
-def matmul_pairs(_: Any, column: Any, row: Any, c: Any) -> Any:
-    """Compute `matmul` of a column and a row made by `pair`: two bf16 products in each lane, summed in fp32."""
+def pair_columns(_: Any, block: Any) -> Any:
+    """Round a block to bf16, and pack each two columns into the halves of one. An odd last one is packed with 0."""
 
-    def emit(e: Emitter, left: Grid, right: Grid, total: Grid) -> Grid:
-        def one(u: ir.Value, v: ir.Value, w: ir.Value) -> ir.Value:
-            return e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, w, *(e.builder.bitcast(x, INTS) for x in (u, v)))
+    def emit(e: Emitter, grid: Grid) -> Grid:
+        b = e.builder
+        rows = _each(lambda vector: b.add(b.bitcast(vector, INTS), INTS([0x8000] * LANES)), grid)
+        return [
+            [_interleave(e, *two, 1) for two in zip(row[::2], [*row[1::2], INTS(None)], strict=False)] for row in rows
+        ]
 
-        return _each(one, left, right, total)
-
-    return _returning(c, (column, row, c), emit)
+    return _returning(Block(block.rows, (block.columns + 1) // 2), (block,), emit)
 
 
 @operation
-def pair(_: Any, low: Any, high: Any) -> Any:
-    """Round two blocks to bf16, and pack them into the low and high halves of each lane."""
+def pair_rows(_: Any, block: Any) -> Any:
+    """Convert two rows of paired columns to one row, in which each column pairs the two rows."""
 
-    def emit(e: Emitter, *grids: Grid) -> Grid:
-        def one(*vectors: ir.Value) -> ir.Value:
-            b = e.builder
-            u, v = (b.add(b.bitcast(vector, INTS), INTS([0x8000] * LANES)) for vector in vectors)
-            return b.bitcast(b.or_(b.lshr(u, INTS([16] * LANES)), b.and_(v, INTS([-0x10000] * LANES))), FLOATS)
+    def emit(e: Emitter, grid: Grid) -> Grid:
+        return [[_interleave(e, upper, lower, half) for upper, lower in zip(*grid, strict=True) for half in (0, 1)]]
 
-        return _each(one, *grids)
+    return _returning(Block(1, 2 * block.columns), (block,), emit)
 
-    return _returning(low, (low, high), emit)
+
+@operation
+def unpair_columns(_: Any, block: Any) -> Any:
+    """Undo `pair_columns`."""
+
+    def emit(e: Emitter, grid: Grid) -> Grid:
+        def halves(vector: ir.Value) -> list[ir.Value]:
+            b, bits = e.builder, e.builder.bitcast(vector, INTS)
+            low, high = b.shl(bits, INTS([16] * LANES)), b.and_(bits, INTS([-0x10000] * LANES))
+            return [b.bitcast(half, FLOATS) for half in (low, high)]
+
+        return [[half for vector in row for half in halves(vector)] for row in grid]
+
+    return _returning(Block(block.rows, 2 * block.columns), (block,), emit)
 
 
 @operation

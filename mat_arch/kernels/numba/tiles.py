@@ -9,7 +9,7 @@ from typing import Any
 from numba import float32
 
 from mat_arch.kernels.numba.launch import View, step
-from mat_arch.kernels.numba.simd import LANES, at, column_numbers, get, lane_numbers, load, prefetch, put, store
+from mat_arch.kernels.numba.simd import LANES, at, column_numbers, get, lane_numbers, load, prefetch, store
 
 ROWS = 2 if LANES == 8 else 4  # a matrix product's 6 × ROWS sums fill 3/4 of AVX2's, AVX-512's or NEON's registers
 PIXELS = ROWS * LANES
@@ -63,8 +63,8 @@ def channel(panel: Any, c: int) -> Any:
 
 
 @step
-def gather(image: View, b: int, y: int, x: int, panel: Any) -> None:
-    """Copy every channel of the tile at (y, x) into `panel`."""
-    mask = inside(image, y, x)
-    for c in range(image.shape[1]):
-        put(panel, c, read(image, b, c, y, x, mask))
+def fetch_share(image: View, b: int, y: int, x: int, share: int, shares: int) -> None:
+    """Prefetch one of `shares` parts of the channels of a tile, so that the loads are spread over the work."""
+    count = ceil_div(image.shape[1], shares)
+    for c in range(share * count, min((share + 1) * count, image.shape[1])):
+        fetch(image, b, c, y, x)
