@@ -19,7 +19,7 @@ test-newest:
 # Pins for every supported Python and system. `make lock UPGRADE=--upgrade` moves them to the newest releases.
 lock: $(VENV)/.installed
 	$(PIP) uv
-	grep -hv '^basicsr' requirements.txt requirements-dev.txt | (cat; printf 'pip\nwheel\nnatten\n') | \
+	printf 'pip\nwheel\nnatten\n' | cat requirements.txt requirements-dev.txt - | \
 		$(BIN)/uv pip compile - --universal --python-version 3.11 --no-annotate --quiet $(UPGRADE) \
 		--custom-compile-command 'make lock' --output-file constraints.txt
 
@@ -32,7 +32,6 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.test
-	$(PIP) spandrel-extra-arches
 	$(PIP) --no-deps openvino  # Its one other requirement would send telemetry.
 	$(BIN)/python -m benchmarks.cpu
 
@@ -40,8 +39,7 @@ benchmark: $(VENV)/.test
 $(VENV)/.installed: requirements.txt setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip setuptools wheel
-	grep -v '^basicsr' requirements.txt > $(VENV)/requirements.txt
-	$(PIP) --requirement $(VENV)/requirements.txt
+	$(PIP) --requirement requirements.txt
 	$(PIP) --no-deps --no-build-isolation --editable .
 	$(BIN)/python -m mat_arch.install_basicsr
 	touch $@
