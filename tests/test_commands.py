@@ -1,12 +1,14 @@
-"""What all commands share: an example in the help, and a fix for a broken installation."""
+"""What all commands share: `mat-arch`, an example in the help, and a fix for a broken installation."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
 
 import pytest
 
+from mat_arch.__main__ import main
 from tests.tiny import ROOT
 
 COMMANDS = ["train", "test", "upscale", "export", "quickstart", "install_basicsr", "prepare", "analyze"]
@@ -24,6 +26,46 @@ def test_the_help_has_an_example(command, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module(f"mat_arch.{name}", run_name="__main__")
     assert f"examples:\n  python -m mat_arch.{command}" in capsys.readouterr().out
+
+
+def mat_arch(monkeypatch, *words):
+    """Run the `mat-arch` command, and return its exit status."""
+    monkeypatch.setattr(sys, "argv", ["bin/mat-arch", *words])
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main())
+    return stop.value.code or 0
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, *JOBS])
+def test_mat_arch_has_each_command_and_uses_its_own_name(command, monkeypatch, capsys):
+    assert mat_arch(monkeypatch, *command.split(), "--help") == 0
+    text = capsys.readouterr().out
+    assert text.startswith(f"usage: mat-arch {command}") and f"examples:\n  mat-arch {command}" in text
+
+
+def test_mat_arch_passes_on_the_arguments(monkeypatch, tmp_path):
+    assert mat_arch(monkeypatch, "prepare", "options", str(tmp_path)) == 0
+    assert (tmp_path / "train/MAT_x2.yml").read_bytes() == (ROOT / "options/train/MAT_x2.yml").read_bytes()
+
+
+@pytest.mark.parametrize(("words", "status"), [([], 0), (["--help"], 0), (["enlarge", "a.png"], 2)])
+def test_mat_arch_lists_its_commands(words, status, monkeypatch, capsys):
+    assert mat_arch(monkeypatch, *words) == status
+    assert set(COMMANDS) <= set(re.findall(r"\w+", "".join(capsys.readouterr())))
+
+
+def test_the_version_is_the_one_that_is_cited(monkeypatch, capsys):
+    (version,) = re.findall(r"^version: (.+)", (ROOT / "CITATION.cff").read_text("utf-8"), re.MULTILINE)
+    assert mat_arch(monkeypatch, "--version") == 0
+    assert capsys.readouterr().out == f"mat-arch {version}\n"
+
+
+@pytest.mark.parametrize("words", [["--version"], ["upscale", "--help"], ["train", "--help"]])
+def test_help_waits_for_no_large_library(words):
+    command = [sys.executable, "-X", "importtime", "-m", "mat_arch", *words]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    imported = set(re.findall(r"\| +(\w+)", report))
+    assert "argparse" in imported and not imported & {"torch", "numba", "cv2", "basicsr", "spandrel"}
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,17 @@ import io
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+SCRIPT = "mat-arch"
 PRECISIONS = "fp32", "tf32", "bf16", "fp16"
 
 
 def command_parser(command: str, description: str | None, *examples: str, imports: bool = True) -> ArgumentParser:
-    """Return the parser for `python -m mat_arch.<command>`. Each example gives only the arguments."""
+    """Return the parser for a command, named as the user started it. Each example gives only the arguments."""
     _replace_unprintable_characters()  # Here, because every command starts here, before it prints anything.
-    program = f"python -m mat_arch.{command}"
+    program = f"{SCRIPT} {command}" if Path(sys.argv[0]).stem == SCRIPT else f"python -m mat_arch.{command}"
     parents = [_import_flag()] if imports else []
     return ArgumentParser(program, description=description, parents=parents, **_examples_epilog(program, *examples))
 

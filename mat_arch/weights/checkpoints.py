@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from copy import copy
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +19,11 @@ from mat_arch.archs.mat_arch import RECORD_KEY
 from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.utils.files import atomic_write
 from mat_arch.weights import NAMES_HINT, locate
+from mat_arch.weights.shapes import shapes_show
 
 FORMAT_VERSION = 1
 PARAM_KEYS = ("params_ema", "params")  # BasicSR's names, the preferred one first.
-METADATA_KEY = "mat_arch"  # The key of our JSON metadata, in a checkpoint or in a safetensors header.
+METADATA_KEY = "mat_arch"  # The key of our JSON metadata, in a checkpoint or a safetensors file.
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Added to keys by DDP and torch.compile.
 
 State = dict[str, torch.Tensor]
@@ -68,7 +70,12 @@ def read_weights(path: str | PathLike[str], key: str | None = None) -> Weights:
     """
     if not locate(path).is_file():
         raise InputError(f"{path}: no such file. Check the path. {NAMES_HINT}")
-    content = read_file(locate(path))
+    return extract_weights(path, read_file(locate(path)), key)
+
+
+def extract_weights(path: object, content: dict[str, Any], key: str | None = None) -> Weights:
+    """Return the weights in `content`, which is a checkpoint or a state dict. Messages name `path`."""
+    content = copy(content)  # Unlike dict(), this keeps a state dict's `_metadata`.
     record = _stored_record(path, content.pop(METADATA_KEY, None))
     if key is not None and key not in (*content, *PARAM_KEYS):
         raise InputError(f"{path}: has no entry {key!r}. Ask for 'params_ema' or 'params'.")
@@ -102,9 +109,15 @@ def write_checkpoint(
 def write_safetensors(
     path: str | PathLike[str], state: State, config: Config | None, network_g: Config | None = None
 ) -> None:
-    """Save one state dict and its configuration, atomically."""
+    """Save one state dict and its configuration, atomically.
+
+    spandrel and ComfyUI drop a file's metadata. So if the shapes would describe another MAT, a tensor repeats it.
+    """
+    tensors, metadata = _portable_state(state), _metadata(config, network_g, state)
+    if config and (_record_in(state).get("class", "MAT") != "MAT" or not shapes_show(tensors, config)):
+        tensors[METADATA_KEY] = torch.tensor(list(metadata[METADATA_KEY].encode()), dtype=torch.uint8)
     with atomic_write(Path(path)) as file:
-        file.write(safetensors.torch.save(_portable_state(state), metadata=_metadata(config, network_g, state)))
+        file.write(safetensors.torch.save(tensors, metadata=metadata))
 
 
 def _record_in(state: State) -> dict[str, Any]:
@@ -130,11 +143,11 @@ def _metadata(config: Config | None, network_g: Config | None, state: State, *_:
     return {METADATA_KEY: json.dumps(record | ({"network_g": network_g} if network_g else {}), default=str)}
 
 
-def _stored_record(path: str | PathLike[str], metadata: str | None) -> dict[str, Any]:
+def _stored_record(path: object, metadata: str | torch.Tensor | None) -> dict[str, Any]:
     if metadata is None:
         return {}
     try:
-        stored = json.loads(metadata)
+        stored = json.loads(bytes(metadata.byte().tolist()) if isinstance(metadata, torch.Tensor) else metadata)
         if stored["format_version"] <= FORMAT_VERSION:
             return stored | {key: dict(stored[key]) for key in ("config", *stored.keys() & {"network_g"})}
     except (LookupError, TypeError, ValueError):

@@ -28,7 +28,11 @@ def load(path: str | PathLike[str], key: str | None = None, strict: bool = True,
     the `dilations` of a file that stores no configuration. A network of your own must be in BasicSR's registry by now.
     Without `strict`, a subclass's weights load as plain MAT.
     """
-    weights = read_weights(path, key)
+    return build_network(path, read_weights(path, key), options, strict)
+
+
+def build_network(path: object, weights: Weights, options: Config, strict: bool = True) -> MAT:
+    """Return the network that `weights` belong to, with them loaded and in eval mode. Messages name `path`."""
     is_own = (strict and weights.class_name != "MAT") if weights.class_name else weights.network_g
     net = (_build_registered if is_own else _build_mat)(path, weights, options)
     inner = net.net if isinstance(net, OtherNetwork) else net

@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from mat_arch.archs.mat_arch import MIN_SIDE
+from mat_arch.archs.mat_arch import MAT, MIN_SIDE
 
 
 def published_dilations(window_sizes: Sequence[int]) -> list[list[int]]:
@@ -58,3 +59,12 @@ def config_from_shapes(state: Mapping[str, Tensor]) -> dict[str, Any]:
         "upsampler": "pixelshuffledirect" if direct else "pixelshuffle",
         "upscale": math.isqrt(subpixels),
     }
+
+
+def shapes_show(state: Mapping[str, Tensor], config: Mapping[str, Any]) -> bool:
+    """Return whether a reader that has only the shapes of `state` would build MAT with exactly this `config`."""
+    try:
+        with torch.device("meta"):
+            return MAT(**config_from_shapes(state), backend="torch").config == config
+    except (KeyError, ValueError):
+        return False

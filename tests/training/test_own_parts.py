@@ -51,7 +51,9 @@ def test_an_own_network_trains_on_own_parts_and_its_export_upscales(tmp_path, tr
     run(tmp_path, None, WEIGHTS, "-o", "w.safetensors", command="export").refused("net_g_latest.pth", "--import")
     run(tmp_path, None, OWN, WEIGHTS, "-o", "w.safetensors", command="export").succeeded()
     state = trained.checkpoint()["params_ema"]
-    torch.testing.assert_close(load_file(tmp_path / "w.safetensors"), dict(state), rtol=0, atol=0)
+    tensors = load_file(tmp_path / "w.safetensors")
+    assert (tensors.pop("mat_arch", None) is not None) == (expected is skip_mat)
+    torch.testing.assert_close(tensors, dict(state), rtol=0, atol=0)
 
     pixels = np.random.default_rng(0).integers(0, 256, (9, 11, 3), np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.png")
