@@ -3,12 +3,15 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 
 import pytest
 
 from mat_arch.__main__ import main
+from tests.test_readme import install
 from tests.tiny import ROOT
 
 COMMANDS = ["train", "test", "upscale", "export", "quickstart", "install_basicsr", "prepare", "analyze"]
@@ -54,10 +57,13 @@ def test_mat_arch_lists_its_commands(words, status, monkeypatch, capsys):
     assert set(COMMANDS) <= set(re.findall(r"\w+", "".join(capsys.readouterr())))
 
 
-def test_the_version_is_the_one_that_is_cited(monkeypatch, capsys):
+def test_pip_installs_mat_arch_at_the_cited_version_and_without_basicsr(tmp_path):
     (version,) = re.findall(r"^version: (.+)", (ROOT / "CITATION.cff").read_text("utf-8"), re.MULTILINE)
-    assert mat_arch(monkeypatch, "--version") == 0
-    assert capsys.readouterr().out == f"mat-arch {version}\n"
+    install(tmp_path / "clone", site := tmp_path / "site")
+    command = [shutil.which("mat-arch", path=site / "bin"), "--version"]
+    assert subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(site)}, text=True).split()[1] == version
+    (package,) = distributions(path=[str(site)])
+    assert package.version == version and not [line for line in package.requires if line.startswith("basicsr")]
 
 
 @pytest.mark.parametrize("words", [["--version"], ["upscale", "--help"], ["train", "--help"]])
