@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,11 +28,11 @@ def python(code, folder):
     return done.stdout.split()
 
 
-def saved(net, path):
+def saved(net, path, network_g=None):
     if path.suffix == ".pth":
-        write_checkpoint(path, {"params_ema": net.state_dict()}, net.config)
+        write_checkpoint(path, {"params_ema": net.state_dict()}, net.config, network_g)
     else:
-        write_safetensors(path, net.state_dict(), net.config)
+        write_safetensors(path, net.state_dict(), net.config, network_g)
     return path
 
 
@@ -106,6 +107,18 @@ def test_spandrel_does_not_run_a_subclass_as_plain_mat(tmp_path, name):
     path = saved(Edited(**TINY | {"dilations": [[1, 1], [21, 12]]}), tmp_path / name)
     with pytest.raises(spandrel.UnsupportedModelError, match="weights of Edited"):
         spandrel.ModelLoader().load_from_file(path)
+
+
+@pytest.mark.parametrize("name", ["a.pth", "a.safetensors"])
+def test_spandrel_builds_a_registered_subclass_with_its_own_keys(tmp_path, name, monkeypatch):
+    class Dimmed(MAT):
+        def __init__(self, gain=1.0, **keys):
+            super().__init__(**keys)
+            self.gain = gain
+
+    monkeypatch.setitem(sys.modules, "basicsr.utils.registry", SimpleNamespace(ARCH_REGISTRY=[("Dimmed", Dimmed)]))
+    path = saved(Dimmed(0.25, **TINY), tmp_path / name, {"type": "Dimmed", "gain": 0.25, **TINY})
+    assert spandrel.ModelLoader().load_from_file(path).model.gain == 0.25
 
 
 @pytest.mark.parametrize(

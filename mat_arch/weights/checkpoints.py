@@ -99,7 +99,7 @@ def write_checkpoint(
     **extras: str,
 ) -> None:
     """Save state dicts as BasicSR does, atomically. `config`, `network_g` and `extras` are stored beside them."""
-    content: dict[str, Any] = {key: _portable_state(state) for key, state in entries.items()}
+    content: dict[str, Any] = {key: _portable_state(state, network_g) for key, state in entries.items()}
     if config is not None or network_g:
         content |= _metadata(config, network_g, *entries.values())
     with atomic_write(Path(path)) as file:
@@ -128,13 +128,14 @@ def _record_in(state: State) -> dict[str, Any]:
     return {}
 
 
-def _portable_state(state: State) -> State:
-    """Return `state` on the CPU and without wrappers' prefixes. It keeps its record, so that a fork can check it."""
+def _portable_state(state: State, network_g: Config | None = None) -> State:
+    """Return `state` on the CPU and without wrappers' prefixes. It keeps its record, which forks and spandrel read."""
     portable: Any = OrderedDict()
     for name, value in state.items():
         portable[_WRAPPER_PREFIXES.sub("", name)] = value.detach().cpu().contiguous()
     if record := _record_in(state):
-        portable._metadata = {"": {RECORD_KEY: json.dumps(record)}}
+        record |= {"network_g": network_g} if network_g else {}
+        portable._metadata = {"": {RECORD_KEY: json.dumps(record, default=str)}}
     return portable
 
 
