@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from typing import Any
-from xml.etree import ElementTree
 
-from PIL import Image
+from PIL import Image, IptcImagePlugin
 from PIL.ExifTags import IFD, Base
+
+from mat_arch.images.xmp import dublin_core_text
 
 # The EXIF tags that say nothing of a place or a device: authorship, titles, dates, exposure and colour.
 _PUBLIC_TAGS = {
@@ -14,27 +15,34 @@ _PUBLIC_TAGS = {
     *(Base.ExposureTime, Base.FNumber, Base.ISOSpeedRatings, Base.ExposureBiasValue, Base.FocalLength, Base.Flash),
     *(Base.ResolutionUnit, Base.ColorSpace, Base.Gamma, Base.WhitePoint, Base.PrimaryChromaticities, Base.ExifVersion),
 }
-# The tags for authorship, with their names in PNG's text chunks and in XMP's Dublin Core.
-CREDIT_TAGS = {Base.Artist: ("Author", "creator"), Base.Copyright: ("Copyright", "rights")}
+# The tags for titles and authorship, with their keys in PNG's text chunks, in XMP's Dublin Core and in IPTC.
+TEXT_TAGS = {
+    Base.XPTitle: ("Title", "title", (2, 5)),
+    Base.ImageDescription: ("Description", "description", (2, 120)),
+    Base.Artist: ("Author", "creator", (2, 80)),
+    Base.Copyright: ("Copyright", "rights", (2, 116)),
+}
 
 
 def read_exif(image: Image.Image) -> tuple[int, bytes]:
     """Return the orientation, and the EXIF without the orientation and size. Ignore broken EXIF, as viewers do.
 
-    The author and copyright are taken from TIFF tags, PNG text or XMP if the EXIF lacks them.
+    The title, description, author and copyright are taken from TIFF tags, PNG text, XMP or IPTC if the EXIF lacks them.
     """
     orientation, exif = 1, Image.Exif()
     with suppress(Exception):
         orientation = image.getexif().get(Base.Orientation, 1)
         exif.load(image.info.get("exif") or b"")
+        if image.format == "AVIF":  # Only the container's rotation counts, which Pillow puts here, and not the XMP's.
+            orientation = exif.get(Base.Orientation, 1)
         for tag in (Base.Orientation, Base.ImageWidth, Base.ImageLength):
             exif.pop(tag, None)
         for tag in (Base.ExifImageWidth, Base.ExifImageHeight) if IFD.Exif in exif else ():
             exif.get_ifd(IFD.Exif).pop(tag, None)
-    with suppress(Exception):
-        for tag, (png_key, xmp_key) in CREDIT_TAGS.items():
-            if credit := image.getexif().get(tag) or (image.info.get(png_key) or _xmp_text(image, xmp_key)).encode():
-                exif[tag] = credit
+    for tag in TEXT_TAGS:
+        with suppress(Exception):
+            if not _decode(tag, exif.get(tag)) and (text := _find_text(image, tag)):
+                exif[tag] = f"{text}\0".encode("utf-16-le") if tag == Base.XPTitle else text.encode()
     return orientation, _to_bytes(exif)
 
 
@@ -49,19 +57,46 @@ def public_exif(content: bytes) -> bytes:
     return _to_bytes(new)
 
 
-def tiff_credits(content: bytes) -> list[tuple[Any, ...]]:
-    """Return the author and copyright in EXIF data, as `extratags` for tifffile."""
+def png_texts(content: bytes) -> dict[str, str]:
+    """Return the titles and authorship in EXIF data, by their keys in PNG's text chunks."""
+    return {TEXT_TAGS[tag][0]: text for tag, text in _texts(content).items()}
+
+
+def tiff_texts(content: bytes) -> list[tuple[Any, ...]]:
+    """Return the titles and authorship in EXIF data, as `extratags` for tifffile."""
+    texts = _texts(content)
+    title = f"{texts.pop(Base.XPTitle, '')}\0".encode("utf-16-le")
+    tags = [(tag, "s", 0, text.encode()) for tag, text in texts.items()]
+    return [*tags, (Base.XPTitle, "B", len(title), title)] if any(title) else tags
+
+
+def _texts(content: bytes) -> dict[Base, str]:
     exif = Image.Exif()
     exif.load(content)
-    return [(tag, "s", 0, exif[tag].encode("latin-1")) for tag in CREDIT_TAGS if isinstance(exif.get(tag), str)]
+    return {tag: text for tag in TEXT_TAGS if (text := _decode(tag, exif.get(tag)))}
 
 
-def _xmp_text(image: Image.Image, name: str) -> str:
-    with suppress(ElementTree.ParseError):
-        root = ElementTree.fromstring(image.info.get("xmp") or b"")
-        texts = (text for each in root.iter(f"{{http://purl.org/dc/elements/1.1/}}{name}") for text in each.itertext())
-        return "; ".join(text.strip() for text in texts if text.strip())
-    return ""
+def _find_text(image: Image.Image, tag: Base) -> str:
+    png_key, xmp_key, iptc_key = TEXT_TAGS[tag]
+    text = _decode(tag, image.getexif().get(tag)) if image.format == "TIFF" else ""
+    # In a TIFF's description, microscopes and scanners describe themselves, in XML, JSON or key=value pairs.
+    if text and not (tag == Base.ImageDescription and set(text) & set("<{=")):
+        return text
+    if text := image.info.get(png_key) or dublin_core_text(image.info.get("xmp"), xmp_key):
+        return text
+    return _decode(None, (IptcImagePlugin.getiptcinfo(image) or {}).get(iptc_key))  # type: ignore[arg-type]
+
+
+def _decode(tag: Base | None, value: object) -> str:
+    """Return the text in a tag's value. Windows's title is UTF-16, and the rest is UTF-8 or else Latin-1."""
+    raw = value.encode("latin-1", "replace") if isinstance(value, str) else value
+    if not isinstance(raw, bytes):
+        return ""
+    try:
+        text = raw.decode("utf-16-le" if tag == Base.XPTitle else "utf-8")
+    except UnicodeDecodeError:
+        text = raw.decode("latin-1")
+    return text.strip("\0 ")
 
 
 def _to_bytes(exif: Image.Exif) -> bytes:

@@ -8,7 +8,8 @@ from pathlib import Path
 from mat_arch.errors import InputError
 
 WRITABLE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
-IMAGE_SUFFIXES = (*WRITABLE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif")
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif", ".avif", ".avifs")
+IMAGE_SUFFIXES = (*WRITABLE_SUFFIXES, ".jfif", ".jpe", ".mpo", ".apng", ".gif", *_HEIF_SUFFIXES)
 _NOT_IMAGES = (".txt", ".md", ".csv", ".json", ".yml", ".xml", ".xmp", ".db", ".ini")  # Skipped without a word.
 _reported: set[str] = set()
 

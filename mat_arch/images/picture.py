@@ -1,6 +1,7 @@
 """`Picture`, which holds an image's pixels and metadata, and its conversion from Pillow's modes."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from mat_arch.errors import InputError
-from mat_arch.images.exif import read_exif
+from mat_arch.images.exif import public_exif, read_exif
+from mat_arch.images.xmp import public_xmp, read_xmp
 
 _PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
 GREY_16_MODES = ("I;16", "I;16L", "I;16B", "I;16N")
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # In other formats, further images are pages or previews.
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,33 @@ class Picture:
     pixels: np.ndarray
     icc: bytes | None = None
     exif: bytes = b""
+    xmp: bytes = b""
     dpi: tuple[float, float] | None = None
     record: str = ""  # What `provenance` writes into a result.
     png_colour: dict[bytes, bytes] = field(default_factory=dict)  # PNG's raw chunks for gamma and primaries
+    later_frames: tuple[np.ndarray, ...] = ()  # An animation's frames after `pixels`, each complete and in 8 bits
+    durations: tuple[float, ...] = ()  # Of all frames, in milliseconds
+    plays: int = 0  # How often the animation runs. 0 is for ever.
+    notice: str = ""  # What the file holds that this does not, for the user
+
+    @property
+    def frames(self) -> tuple[np.ndarray, ...]:
+        return self.pixels, *self.later_frames
+
+    def map_frames(self, function: Callable[[np.ndarray], np.ndarray]) -> "Picture":
+        """Return a copy with `function` applied to the pixels of each frame, in order."""
+        first, *later = map(function, self.frames)
+        return replace(self, pixels=first, later_frames=tuple(later))
+
+    def without_private_data(self) -> "Picture":
+        """Return a copy without the metadata that may identify a place or a device."""
+        return replace(self, exif=public_exif(self.exif), xmp=public_xmp(self.xmp))
 
     def to_pil(self) -> Image.Image:
+        """Return the first frame, with the metadata in its `info`."""
         image = Image.fromarray(self.pixels[..., 0] if self.pixels.shape[2] == 1 else self.pixels)
-        image.info = {k: v for k, v in (("icc_profile", self.icc), ("exif", self.exif), ("dpi", self.dpi)) if v}
+        info = {"icc_profile": self.icc, "exif": self.exif, "xmp": self.xmp, "dpi": self.dpi}
+        image.info = {key: value for key, value in info.items() if value}
         return image
 
 
@@ -40,30 +63,89 @@ def to_8_bits(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.dtype == np.uint8 else ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
 
 
+def to_16_bits(pixels: np.ndarray, depth: int) -> np.ndarray:
+    """Stretch samples of `depth` bits to uint16, so that white stays white and opaque stays opaque."""
+    return pixels if depth == 16 else (pixels * np.float32(65535 / (2**depth - 1))).round().astype(np.uint16)
+
+
+def unpremultiply(pixels: np.ndarray) -> np.ndarray:
+    """Return uint16 `pixels` whose colours are stored multiplied by alpha, with straight alpha."""
+    colours = pixels[..., :-1] * (np.float32(65535) / pixels[..., -1:].clip(min=1))
+    return np.dstack([colours.round().clip(max=65535).astype(np.uint16), pixels[..., -1]])
+
+
 def max_value(pixels: np.ndarray) -> int:
     """Return the value that means white, or opaque, in the dtype of `pixels`."""
     return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
 
 
-def from_pil(image: Image.Image, pixels: np.ndarray | None = None) -> Picture:
-    """Convert a PIL image. If another library has decoded its `pixels`, only the metadata comes from `image`."""
-    icc = image.info.get("icc_profile")
-    if pixels is None:
-        key = _transparent_colour(image)
-        image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
-        converted = to_srgb(image) if image.mode in ("CMYK", "LAB") else image
-        pixels, icc = np.atleast_3d(_to_array(converted)), converted.info.get("icc_profile")
-        if key is not None:
-            opaque = (pixels != key).any(axis=2, keepdims=True)
-            pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
+def is_animation(image: Image.Image) -> bool:
+    return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
+
+
+def from_pil(image: Image.Image, pixels: np.ndarray | None = None, crop: tuple[int, ...] | None = None) -> Picture:
+    """Convert a PIL image. If another library has decoded a still's `pixels`, only the metadata comes from `image`.
+
+    `crop` is the left, top, right and bottom of the part to keep, before any rotation.
+    """
+    picture = _read_pixels(image) if pixels is None else Picture(pixels, image.info.get("icc_profile"))
     orientation, exif = read_exif(image)
-    return apply_orientation(Picture(pixels, icc, exif, _read_dpi(image)), orientation)
+    picture = replace(picture, exif=exif, xmp=read_xmp(image.info.get("xmp")), dpi=_read_dpi(image))
+    if is_animation(image):
+        picture = _read_animation(image, picture)
+    if crop:
+        picture = picture.map_frames(lambda frame: frame[crop[1] : crop[3], crop[0] : crop[2]])
+    return apply_orientation(picture, orientation)
+
+
+def _read_pixels(image: Image.Image) -> Picture:
+    key = _transparent_colour(image)
+    image.load()  # Before the orientation is read: loading a TIFF applies it, and removes the tag.
+    converted = to_srgb(image) if image.mode in ("CMYK", "LAB") else image
+    pixels = np.atleast_3d(_to_array(converted))
+    if key is not None:
+        opaque = (pixels != key).any(axis=2, keepdims=True)
+        pixels = np.dstack([pixels, opaque.astype(pixels.dtype) * max_value(pixels)])
+    return Picture(pixels, converted.info.get("icc_profile"))
+
+
+def _read_animation(image: Image.Image, still: Picture) -> Picture:
+    """Return `still` with the frames and timing of `image`. Pillow applies each frame's disposal and blending."""
+    position, frames, durations = image.tell(), [], []
+    image.seek(0)
+    (width, height), loop = image.size, image.info.get("loop")
+    first = int(image.info.get("default_image", 0))  # A PNG may begin with an image for viewers that cannot animate.
+    for index in range(first, getattr(image, "n_frames", 1)):
+        image.seek(index)
+        frames.append(to_8_bits(_read_pixels(image).pixels[:height, :width]))  # A GIF's frame may overhang.
+        durations.append(image.info.get("duration", 0))
+    image.seek(position)
+    if image.format == "GIF":  # It counts the repeats after the first run.
+        loop = 1 if loop is None else loop and loop + 1
+    frames = _with_common_channels(frames, can_be_grey=image.format == "GIF" and not still.icc)
+    notice = "using 8 bits, the most that an animation keeps" if still.pixels.dtype == np.uint16 else ""
+    animation = replace(still, pixels=frames[0], later_frames=tuple(frames[1:]), notice=notice)
+    return replace(animation, durations=tuple(durations), plays=loop or 0)
+
+
+def _with_common_channels(frames: list[np.ndarray], can_be_grey: bool) -> list[np.ndarray]:
+    """Give all `frames` the same channels: colour if any has it, and alpha if any is not opaque."""
+    is_grey = all(frame.shape[2] < 3 or (can_be_grey and _shows_only_greys(frame)) for frame in frames)
+    is_opaque = not any(has_alpha(frame) and frame[..., -1].min() < 255 for frame in frames)
+    mode = ("L" if is_grey else "RGB") + ("" if is_opaque else "A")
+    for index, frame in enumerate(frames):  # In place, so that the animation is never held twice.
+        frames[index] = np.atleast_3d(np.asarray(Picture(frame).to_pil().convert(mode)))
+    return frames
+
+
+def _shows_only_greys(pixels: np.ndarray) -> bool:
+    return bool((pixels[..., :2] == pixels[..., 1:3]).all())
 
 
 def collapse_grey_palette(image: Image.Image, pixels: np.ndarray) -> np.ndarray:
     """Return the RGB or RGBA `pixels` of a palette image as grey, if they show only greys and there is no profile."""
     is_palette = image.mode in ("P", "PA") and not image.info.get("icc_profile")
-    return pixels[..., 2:] if is_palette and (pixels[..., :2] == pixels[..., 1:3]).all() else pixels
+    return pixels[..., 2:] if is_palette and _shows_only_greys(pixels) else pixels
 
 
 def _transparent_colour(image: Image.Image) -> Any:
@@ -80,14 +162,11 @@ def _transparent_colour(image: Image.Image) -> Any:
 
 def apply_orientation(picture: Picture, orientation: int) -> Picture:
     """Return `picture` rotated and flipped as the EXIF `orientation` says."""
-    pixels, dpi = picture.pixels, picture.dpi
     if orientation in (5, 6, 7, 8):
-        pixels, dpi = pixels.swapaxes(0, 1), dpi and (dpi[1], dpi[0])
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    return replace(picture, pixels=pixels, dpi=dpi)
+        dpi = picture.dpi and (picture.dpi[1], picture.dpi[0])
+        picture = replace(picture, dpi=dpi).map_frames(lambda frame: frame.swapaxes(0, 1))
+    across, down = (-1 if orientation in flipped else 1 for flipped in ((2, 3, 6, 7), (3, 4, 7, 8)))
+    return picture.map_frames(lambda frame: frame[::down, ::across])
 
 
 def to_srgb(image: Image.Image) -> Image.Image:

@@ -48,9 +48,8 @@ def read_origin(path: Path, verify: bool = True) -> Origin | None:
     """Return what the file was made from. None means that it has no record or, with `verify`, that it has changed."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.find(b"mat_arch:")
-            match = _RECORD.match(content[start : start + 128]) if start >= 0 else None
-            if not match or (verify and _content_hash(content[:], start + match.end()) != match[3].decode()):
+            match = _RECORD.search(content)
+            if not match or (verify and _content_hash(content[:], match.end()) != match[3].decode()):
                 return None
             return Origin(match[1].decode(), match[2].decode())
     except (OSError, ValueError):  # It cannot be read, or it is empty.

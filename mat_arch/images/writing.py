@@ -8,18 +8,24 @@ from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
+from PIL.ExifTags import Base
 
 from mat_arch.errors import InputError
-from mat_arch.images.exif import tiff_credits
+from mat_arch.images.exif import png_texts, tiff_texts
 from mat_arch.images.picture import Picture, has_alpha, max_value, to_8_bits, to_srgb
 from mat_arch.images.provenance import PNG_KEYWORD, Origin, seal
+from mat_arch.images.xmp import with_toolkit
 from mat_arch.utils.files import atomic_write
 
 JPEG_QUALITY = 95
 _MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "PNG": 1_000_000}
+_MAX_JPEG_METADATA = 65_500  # Bytes of EXIF, and of XMP: each must fit in one segment.
+_MAX_WEBP_PLAYS = 65_535
 _PNG_HEADER = 33  # The signature and IHDR.
+_FAST_ZLIB = 3
 _PNG_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # The colour type for each number of channels.
+_EXIF_PREFIX = b"Exif\0\0"  # JPEG has it before the data, and other formats do not.
 _USUAL_GAMMAS = range(45_000, 46_000)  # About 1 / 2.2, which a viewer assumes anyway.
 
 
@@ -28,14 +34,18 @@ def format_of(path: Path) -> str:
     return {"JPG": "JPEG", "TIF": "TIFF"}.get(suffix, suffix)
 
 
-def check_format(picture: Picture, path: Path, scale: int) -> None:
-    """Raise InputError if the format of `path` cannot hold `picture` once it is upscaled by `scale`."""
+def check_format(picture: Picture, path: Path, size: tuple[int, int]) -> None:
+    """Raise InputError if the format of `path` cannot hold `picture` once it is upscaled to `size`."""
     kind, pixels = format_of(path), picture.pixels
-    side, limit = max(pixels.shape[:2]) * scale, _MAX_SIDES.get(kind, 2**31)
+    side, limit = max(size), _MAX_SIDES.get(kind, 2**31)
     gamma = picture.png_colour.get(b"gAMA")
     odd_gamma = gamma and not picture.icc and int.from_bytes(gamma) not in _USUAL_GAMMAS
     if side > limit:
         lost, suffix = f"a side of {side:,} pixels (its limit is {limit:,})", "tif" if kind == "PNG" else "png"
+    elif picture.later_frames and kind not in ("PNG", "WEBP"):
+        lost, suffix = "an animation", "png"
+    elif kind == "JPEG" and max(len(picture.exif), len(picture.xmp)) > _MAX_JPEG_METADATA:
+        lost, suffix = "this much metadata", "png"
     elif kind == "JPEG" and has_alpha(pixels) and pixels[..., -1].min() < max_value(pixels):
         lost, suffix = "its transparency", "png"
     elif kind in ("WEBP", "BMP") and pixels.dtype == np.uint16:
@@ -62,8 +72,29 @@ def encode_png(image: np.ndarray) -> bytes:
     return cv2.imencode(".png", image)[1].tobytes()
 
 
+def write_animated_png(picture: Picture, file: BinaryIO) -> None:
+    """Write an animation as a PNG. Pillow stores what changes between frames, and joins equal neighbours into one."""
+    chunks = PngImagePlugin.PngInfo()
+    for name, data in _png_chunks(picture):
+        chunks.add(name, data)
+    image, *later = (replace(picture, pixels=frame).to_pil() for frame in picture.frames)
+    options = {"append_images": later, "duration": list(picture.durations), "loop": picture.plays}
+    image.save(file, "PNG", save_all=True, pnginfo=chunks, compress_level=_FAST_ZLIB, **options, **_metadata(image))
+
+
+def _png_chunks(picture: Picture) -> list[tuple[bytes, bytes]]:
+    """Return the names and data of the chunks for colour, the record and text."""
+    chunks = [(name, data) for name, data in picture.png_colour.items() if name != b"sRGB" or not picture.icc]
+    chunks += [(b"tEXt", PNG_KEYWORD + picture.record.encode())] if picture.record else []
+    texts = {key: text.encode() for key, text in png_texts(picture.exif).items()} | {"XML:com.adobe.xmp": picture.xmp}
+    # After its key, an iTXt chunk has fields for compression, a language and a translated key.
+    return chunks + [(b"iTXt", key.encode() + bytes(5) + text) for key, text in texts.items() if text]
+
+
 def _write_png(picture: Picture, file: BinaryIO) -> None:
     """Write a PNG. OpenCV encodes the pixels, since Pillow cannot in 16-bit colour. The metadata goes before them."""
+    if picture.later_frames:
+        return write_animated_png(picture, file)
     height, width, channels = picture.pixels.shape
     pixels = picture.pixels
     if channels == 2:  # OpenCV has no grey with alpha, so pass a type with the same bytes per pixel.
@@ -72,16 +103,15 @@ def _write_png(picture: Picture, file: BinaryIO) -> None:
     # With OpenCV's run-length strategy, as small on photographs as zlib's default level and 7 times as fast.
     encoded = _encode(".png", pixels, cv2.IMWRITE_PNG_FILTER, cv2.IMWRITE_PNG_FILTER_PAETH)
     header = struct.pack(">2I5B", width, height, 8 * picture.pixels.itemsize, _PNG_TYPES[channels], 0, 0, 0)
-    chunks = {b"IHDR": header, **picture.png_colour, b"tEXt": PNG_KEYWORD + picture.record.encode()}
+    chunks = [(b"IHDR", header), *_png_chunks(picture)]
     if picture.icc:
-        chunks.pop(b"sRGB", None)  # PNG allows only one of the two.
-        chunks[b"iCCP"] = b"ICC Profile\0\0" + zlib.compress(picture.icc)
+        chunks.append((b"iCCP", b"ICC Profile\0\0" + zlib.compress(picture.icc)))
     if picture.dpi:
-        chunks[b"pHYs"] = struct.pack(">2IB", *(round(dots / 0.0254) for dots in picture.dpi), 1)  # Per metre.
+        chunks.append((b"pHYs", struct.pack(">2IB", *(round(dots / 0.0254) for dots in picture.dpi), 1)))  # Per metre.
     if picture.exif:
-        chunks[b"eXIf"] = picture.exif.removeprefix(b"Exif\0\0")
+        chunks.append((b"eXIf", picture.exif.removeprefix(_EXIF_PREFIX)))
     file.write(encoded[:8])
-    for name, data in chunks.items():
+    for name, data in chunks:
         file.write(len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4))
     file.write(encoded[_PNG_HEADER:])
 
@@ -89,7 +119,7 @@ def _write_png(picture: Picture, file: BinaryIO) -> None:
 def _write_tiff(picture: Picture, file: BinaryIO) -> None:
     import tifffile  # Neither Pillow nor OpenCV writes 16-bit colour together with a profile.
 
-    pixels = picture.pixels
+    pixels, xmp = picture.pixels, [(Base.XMLPacket, "B", len(picture.xmp), picture.xmp)] if picture.xmp else []
     tifffile.imwrite(
         file,
         pixels[..., 0] if pixels.shape[2] == 1 else pixels,
@@ -103,7 +133,7 @@ def _write_tiff(picture: Picture, file: BinaryIO) -> None:
         predictor=True,
         bigtiff=pixels.nbytes > 2**32 - 2**25,
         metadata=None,
-        extratags=tiff_credits(picture.exif),
+        extratags=[*tiff_texts(picture.exif), *xmp],
         software=picture.record,
     )
 
@@ -115,9 +145,14 @@ def _write_jpeg(picture: Picture, file: BinaryIO) -> None:
 
 
 def _write_webp(picture: Picture, file: BinaryIO) -> None:
-    image = picture.to_pil() if picture.pixels.shape[2] > 2 else _in_srgb(picture)  # WebP has no grey.
-    xmp = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{picture.record}"/>'.encode()
-    image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, xmp=xmp, **_metadata(image))
+    to_pil = Picture.to_pil if picture.pixels.shape[2] > 2 else _in_srgb  # WebP has no grey.
+    image, *later = (to_pil(replace(picture, pixels=frame)) for frame in picture.frames)
+    options = _metadata(image) | {"exif": picture.exif.removeprefix(_EXIF_PREFIX)}
+    options["xmp"] = with_toolkit(picture.xmp, picture.record)
+    if later:
+        plays = min(picture.plays, _MAX_WEBP_PLAYS)
+        options |= {"save_all": True, "append_images": later, "duration": list(picture.durations), "loop": plays}
+    image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, **options)
 
 
 def _write_bmp(picture: Picture, file: BinaryIO) -> None:

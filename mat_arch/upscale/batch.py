@@ -6,7 +6,6 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +17,12 @@ from tqdm import tqdm
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.images import reading, writing
-from mat_arch.images.exif import public_exif
-from mat_arch.images.picture import Picture, has_alpha
+from mat_arch.images.picture import Picture, has_alpha, is_animation
 from mat_arch.images.provenance import Origin, digest, read_origin
 from mat_arch.upscale import alpha, memory
+from mat_arch.upscale.frames import peak_pixels, upscale_picture
 from mat_arch.upscale.jobs import Job
+from mat_arch.upscale.sizes import OutputSize
 from mat_arch.upscale.upscaler import Upscaler
 from mat_arch.utils.files import remove_abandoned
 
@@ -34,13 +34,28 @@ _FILE_ERRORS = (ValueError, OSError, MemoryError, cv2.error)  # These fail one f
 class Batch:
     """Runs jobs, and continues after printing a file's error. `run` counts them as "upscaled", "kept" or "failed"."""
 
-    def __init__(self, net: MAT, tile: int | None, precision: str | None, overwrite: bool, keep_metadata: bool) -> None:
-        self.upscaler = Upscaler(net, tile, precision)
-        self.scale, self.overwrite = net.upscale, overwrite
-        self.keep_metadata = keep_metadata
-        config = getattr(net, "network_g", net.config)  # A user's own network has the first.
-        settings = json.dumps([config, net.self_ensemble, tile, precision, keep_metadata], sort_keys=True)
-        self.settings = digest(settings.encode(), *(each.cpu().numpy().tobytes() for each in net.state_dict().values()))
+    def __init__(
+        self,
+        nets: Sequence[MAT],
+        size: OutputSize,
+        tile: int | None,
+        precision: str | None,
+        overwrite: bool,
+        keep_metadata: bool,
+    ) -> None:
+        """Each image goes through the one of `nets` whose scale suits the `size` asked for."""
+        self.upscalers = {net.upscale: Upscaler(net, tile, precision) for net in nets}
+        self.size, self.overwrite, self.keep_metadata = size, overwrite, keep_metadata
+        parts = (
+            [] if size.factor in self.upscalers else [repr(size).encode()]
+        )  # A network's own scale is in its config.
+        for net in nets:
+            config = getattr(net, "network_g", net.config)  # A user's own network has the first.
+            parts.append(
+                json.dumps([config, net.self_ensemble, tile, precision, keep_metadata], sort_keys=True).encode()
+            )
+            parts.extend(each.cpu().numpy().tobytes() for each in net.state_dict().values())
+        self.settings = digest(*parts)
         self.free_bytes = memory.free_memory(torch.device("cpu"))  # Measured before the network allocates any.
         self.counts: Counter[str] = Counter()
         self.writes: deque[tuple[Job, Future[None], int]] = deque()
@@ -60,8 +75,9 @@ class Batch:
             for index, job in enumerate(jobs):
                 reads.extend(reader.submit(self._read, following) for following in jobs[index + 1 : index + 2])
                 bar.set_description_str(f"{index + 1}/{len(jobs)} images")
-                self.upscaler.on_message = partial(_print_message, job)
-                self.upscaler.on_progress = partial(_advance_bar, bar, index + 1)
+                for upscaler in self.upscalers.values():
+                    upscaler.on_message = partial(_print_message, job)
+                    upscaler.on_progress = partial(_advance_bar, bar, index + 1)
                 self._upscale(job, reads.popleft(), writers)
                 _advance_bar(bar, index + 1, 1)
                 self._wait_for_writes(max_pending=WRITERS)
@@ -73,8 +89,14 @@ class Batch:
             if (source := read.result()) is None:
                 self.counts["kept"] += 1
                 return
-            result = self.upscaler(source[0].pixels)
-            self.writes.append((job, writers.submit(self._write, job, *source, result), result.nbytes * WRITE_COPIES))
+            picture = source[0]
+            if picture.notice:
+                _print_message(job, picture.notice)
+            height, width = picture.pixels.shape[:2]
+            upscaler = self.upscalers[self.size.network_scale(width, height, self.upscalers)]
+            result = upscale_picture(picture, upscaler, self.size.of(width, height))
+            held = result.pixels.nbytes * len(result.frames) * WRITE_COPIES
+            self.writes.append((job, writers.submit(self._write, job, *source, result), held))
         except _FILE_ERRORS as error:
             self._fail(job, error)
 
@@ -105,11 +127,17 @@ class Batch:
         if all([self._is_done(target, origin) for target in job.targets]):  # noqa: C419 (each target is checked)
             return None
         with reading.open_image(content) as image:
-            self._check_memory(job, image.width * image.height * len(image.getbands()))
+            counts = len(image.getbands()), getattr(image, "n_frames", 1) if is_animation(image) else 1
+            # The header does not always tell which side is the width, once the image is upright.
+            needed = min(self._bytes_needed(job, *sides, *counts) for sides in (image.size, image.size[::-1]))
+            memory.require(needed, self.free_bytes)
             picture = reading.decode(image, content)
-        self._check_memory(job, picture.pixels.nbytes)  # A palette or 16-bit image is larger once decoded.
-        writing.check_format(picture, job.targets[0], self.scale)
-        return picture if self.keep_metadata else replace(picture, exif=public_exif(picture.exif)), origin
+        height, width = picture.pixels.shape[:2]
+        counts = picture.pixels[0, 0].nbytes, len(picture.frames)  # A palette or 16-bit image is larger once decoded.
+        memory.require(self._bytes_needed(job, width, height, *counts), self.free_bytes)
+        picture = picture if self.keep_metadata else picture.without_private_data()
+        writing.check_format(picture, job.targets[0], self.size.of(width, height))
+        return picture, origin
 
     def _is_done(self, target: Path, origin: Origin) -> bool:
         """Return whether `target` is already this result. Raise InputError if it is anything else that must be kept."""
@@ -118,25 +146,28 @@ class Batch:
         if (found := read_origin(target)) == origin:
             return True
         if found and found.source == origin.source:
-            raise InputError(f"{target} was made with other weights or settings. Give --overwrite or another -o.")
+            raise InputError(f"{target} was made with other weights, size or settings. Give --overwrite or another -o.")
         cause = "it is from another input" if found else "it has been changed, or has no record of its origin"
         raise InputError(
-            f"{target} exists, and is not this image at ×{self.scale}: {cause}. Give --overwrite or another -o."
+            f"{target} exists, and is not this image at {self.size}: {cause}. Give --overwrite or another -o."
         )
 
-    def _check_memory(self, job: Job, size: int) -> None:
-        needed = size * self.scale**2 * WRITE_COPIES * (2 * len(job.targets) - 1)
-        if needed > self.free_bytes:
-            raise InputError(
-                f"its result needs {needed / 1e9:.1f} GB of memory to be written, and {self.free_bytes / 1e9:.1f} GB "
-                "is free. Cut it into parts, or use a smaller scale."
-            )
+    def _bytes_needed(self, job: Job, width: int, height: int, pixel_bytes: int, frames: int) -> int:
+        scale, copies = (
+            self.size.network_scale(width, height, self.upscalers),
+            WRITE_COPIES * (2 * len(job.targets) - 1),
+        )
+        return pixel_bytes * peak_pixels((width, height), scale, self.size.of(width, height), frames, copies)
 
-    def _write(self, job: Job, picture: Picture, origin: Origin, result: np.ndarray) -> None:
+    def _write(self, job: Job, picture: Picture, origin: Origin, result: Picture) -> None:
         for index, target in enumerate(job.targets):
             if not self._is_done(target, origin):
-                pixels = beside_bicubic(picture.pixels, result) if index else result
-                writing.write_picture(replace(picture, pixels=pixels), target, origin, self.overwrite)
+                writing.write_picture(_comparison(picture, result) if index else result, target, origin, self.overwrite)
+
+
+def _comparison(picture: Picture, result: Picture) -> Picture:
+    originals = iter(picture.frames)
+    return result.map_frames(lambda frame: beside_bicubic(next(originals), frame))
 
 
 def beside_bicubic(pixels: np.ndarray, result: np.ndarray) -> np.ndarray:

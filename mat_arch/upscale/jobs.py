@@ -12,7 +12,7 @@ from mat_arch.images.finding import IMAGE_SUFFIXES, WRITABLE_SUFFIXES, find_file
 from mat_arch.images.provenance import digest, read_origin
 
 LOSSLESS_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp")
-SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".avif", ".jxl")  # A phone's formats count as failures, not as skipped.
+SUFFIXES = (*IMAGE_SUFFIXES, ".jxl")  # Phones save JPEG XL too, so it counts as a failure, not as skipped.
 
 
 class Job(NamedTuple):

@@ -11,24 +11,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mat_arch.errors import InputError
 from mat_arch.upscale.batch import Batch
 from mat_arch.upscale.jobs import Job
+from mat_arch.upscale.sizes import OutputSize
 from mat_arch.utils.devices import choose_device
 from mat_arch.weights.fitting import load
 
 
 def run_jobs(
-    jobs: Sequence[Job], weights: Path, scale: int | None, self_ensemble: bool, device_name: str | None, **settings: Any
+    jobs: Sequence[Job],
+    weights: Path | None,
+    size: OutputSize,
+    self_ensemble: bool,
+    device_name: str | None,
+    **settings: Any,
 ) -> Counter[str] | None:
     """Run `jobs` in a `Batch` with `settings`. Return its counts, summed over all processes, on rank 0 only."""
-    net = load(weights, self_ensemble=self_ensemble)
-    if scale not in (None, net.upscale):
-        raise InputError(f"{weights} upscales by {net.upscale}, not {scale}. Leave out --scale, or use other weights.")
+    nets = [load(file, self_ensemble=self_ensemble) for file in ([weights] if weights else size.default_weights())]
+    size = size.for_weights(weights, nets[0].upscale) if weights else size
     device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    batch = Batch(net.to(device), **settings)
+    batch = Batch([net.to(device) for net in nets], size, **settings)
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return batch.run(jobs)
     # The ranks need only a key-value store. The timeout is long because one may finish long before another.

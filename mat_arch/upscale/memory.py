@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from mat_arch.archs.mat_arch import MAT
-from mat_arch.upscale.precision import runs_fused
+from mat_arch.errors import InputError
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -29,12 +29,21 @@ def free_memory(device: torch.device) -> int:
     return max(min([shared // processes, *_free_under_ulimit()]), 0)
 
 
-def bytes_per_pixel(net: MAT) -> int:
-    """Estimate the peak memory per input pixel on the back end that will run. It is rounded up from measurements."""
-    config, fused = net.config, runs_fused(net)
+def require(needed: int, free: int) -> None:
+    """Raise InputError if an image and its result need more bytes than are `free`."""
+    if needed > free:
+        raise InputError(
+            f"its result needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
+            "Cut it into parts, or ask for a smaller size."
+        )
+
+
+def bytes_per_pixel(net: MAT, is_fused: bool) -> int:
+    """Estimate the peak memory per input pixel on the fused or plain layers. It is rounded up from measurements."""
+    config = net.config
     widest = max(3, config["mlp_ratio"], config["expanded_ratio"]) * config["num_feat"]  # 3 is for qkv.
     upscaled = (64 if config["upsampler"] == "pixelshuffle" else config["num_out_ch"]) * net.upscale**2
-    return int(4 * (widest * (3.2 if fused else 6) + upscaled * (6 if net.self_ensemble else 3.5)))
+    return int(4 * (widest * (3.2 if is_fused else 6) + upscaled * (6 if net.self_ensemble else 3.5)))
 
 
 def _free_in_cgroups() -> list[int]:

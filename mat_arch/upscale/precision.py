@@ -7,11 +7,11 @@ from mat_arch.archs.mat_arch import MA, MAT
 from mat_arch.kernels import Kernels
 
 
-def fastest_precision(net: MAT, dtype: np.dtype) -> str:
+def fastest_precision(net: MAT, dtype: np.dtype, is_fused: bool) -> str:
     """Return the fastest precision whose error does not show in an output of this `dtype`."""
     # The fused kernels keep sums and the residual stream in fp32. Plain layers would round those too.
     # A GPU's kernels also round the attention, and the cost of that has not been measured.
-    if dtype != np.uint8 or net.mean.dtype != torch.float32 or not (net.mean.is_cpu and runs_fused(net)):
+    if dtype != np.uint8 or net.mean.dtype != torch.float32 or not (net.mean.is_cpu and is_fused):
         return "fp32"
     from mat_arch.kernels.numba import HAS_BF16
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.images.picture import has_alpha, max_value
 from mat_arch.upscale import alpha, memory, tiling
-from mat_arch.upscale.precision import fastest_precision
+from mat_arch.upscale.precision import fastest_precision, runs_fused
 from mat_arch.utils.devices import autocast, cuda_math
 from mat_arch.utils.parsers import PRECISIONS
 
@@ -40,27 +41,33 @@ class Upscaler:
         if channels not in ((1, 1), (3, 3)):
             raise InputError("the network takes {} channels and gives {}. Use one for RGB or grey.".format(*channels))
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _is_fused(self) -> bool:
+        return runs_fused(self.net)
+
+    def __call__(self, pixels: np.ndarray, progress_share: float = 1) -> np.ndarray:
         """Upscale (H, W, C) to (scale × H, scale × W, C) of the same dtype: uint8, uint16, or float32 in [0, 1]."""
         height, width, channels = pixels.shape
         result = np.empty((height * self.net.upscale, width * self.net.upscale, channels), pixels.dtype)
         if not has_alpha(pixels):
-            self._upscale_into(pixels, result, 1)
+            self._upscale_into(pixels, result, progress_share)
             return result
         opacity = np.ascontiguousarray(pixels[..., -1])
         flat = opacity.min() == opacity.max()
-        self._upscale_into(alpha.fill_hidden(pixels[..., :-1], opacity), result[..., :-1], 1 if flat else 0.5)
+        share = progress_share if flat else progress_share / 2
+        self._upscale_into(alpha.fill_hidden(pixels[..., :-1], opacity), result[..., :-1], share)
         if flat:
             result[..., -1] = opacity[0, 0]
         else:
-            self._upscale_into(pixels[..., -1:], result[..., -1:], 0.5)
+            self._upscale_into(pixels[..., -1:], result[..., -1:], share)
             alpha.clamp_to_neighbours(result[..., -1], opacity)
         return result
 
     def _upscale_into(self, pixels: np.ndarray, result: np.ndarray, progress_share: float) -> None:
         if _is_grey(pixels):  # The network would tint grey that is stored as RGB.
             pixels = pixels[..., :1]
-        device, precision = self.net.mean.device, self.precision or fastest_precision(self.net, result.dtype)
+        device = self.net.mean.device
+        precision = self.precision or fastest_precision(self.net, result.dtype, self._is_fused)
         with cuda_math(precision) if device.type == "cuda" else nullcontext(), autocast(device, precision):
             self._fill(pixels, result, progress_share)
 
@@ -86,7 +93,7 @@ class Upscaler:
         device = self.net.mean.device
         free = memory.free_memory(device) - (0 if device.type == "cuda" else result.nbytes)  # not resident yet
         batch = channels if self.net.config["num_in_ch"] == 1 else 1
-        area = max(int(free * USABLE_MEMORY), 0) // (memory.bytes_per_pixel(self.net) * batch)
+        area = max(int(free * USABLE_MEMORY), 0) // (memory.bytes_per_pixel(self.net, self._is_fused) * batch)
         if max(height, self.net.min_side) * max(width, self.net.min_side) <= area:
             return max(height, width)
         return max(math.isqrt(area) - 2 * tiling.margin(self.net), self.net.min_side)

@@ -74,10 +74,10 @@ def test_small_and_unreadable_images_are_named_and_block_nothing(capsys):
     for name, side in {"large": 36, "small": 12, "icon": 5}.items():
         save(Path(f"hr/{name}.png"), noise(side, side))
     Image.fromarray(noise(36, 36)).save("hr/web.jfif", "JPEG")
-    Path("hr/phone.HEIC").touch()
+    Path("hr/phone.DNG").touch()
     main(["train", "hr", "Set", "--scale", "2"])
     said = capsys.readouterr().err
-    assert "icon.png" in said and "phone.HEIC" in said
+    assert "icon.png" in said and "phone.DNG" in said
     pairs = entry(*sorted(Path("Set").iterdir()), gt_size=24)
     (note,) = check_datasets({"datasets": {"train": pairs}})
     assert "1, such as" in note and "small_" in note and len(MATPairedDataset(pairs)) == 2

@@ -12,6 +12,7 @@ from mat_arch.kernels import triton as backend
 from mat_arch.kernels.triton import attention_ops, linear, star
 from mat_arch.kernels.triton.self_check import TOLERANCE, noise, randomise, results
 from mat_arch.upscale.memory import bytes_per_pixel
+from mat_arch.upscale.precision import runs_fused
 from tests.tiny import TINY
 
 FP32 = torch.float32, torch.float32
@@ -77,10 +78,10 @@ def test_a_dtype_that_does_not_build_falls_back(device, monkeypatch, auto_and_pl
 def test_the_memory_estimate_is_that_of_torch_once_triton_is_refused(device, monkeypatch, auto_and_plain):
     auto, plain = (MAT(**TINY, backend=name).to(device) for name in ("auto", "torch"))
     monkeypatch.setattr(backend, "run_self_check", lambda *_: None)
-    assert bytes_per_pixel(auto) < bytes_per_pixel(plain)
+    assert bytes_per_pixel(auto, runs_fused(auto)) < bytes_per_pixel(plain, runs_fused(plain))
     dispatch._refusals.clear()
     monkeypatch.setattr(backend, "run_self_check", lambda *_: "it fails")
-    assert bytes_per_pixel(auto) == bytes_per_pixel(plain)
+    assert bytes_per_pixel(auto, runs_fused(auto)) == bytes_per_pixel(plain, runs_fused(plain))
 
 
 @torch.no_grad()

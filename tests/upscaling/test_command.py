@@ -184,7 +184,7 @@ def test_reading_and_writing_overlap_the_network(upscale, monkeypatch):
 
     make("in/1.png", "in/2.png", "in/3.png")
     meet(writing, "write_picture", lambda picture, path, *_: path.stem == "1")
-    meet(upscaler.Upscaler, "__call__", lambda self, pixels: pixels.shape[1] == 2)
+    meet(upscaler.Upscaler, "__call__", lambda self, pixels, _: pixels.shape[1] == 2)
     meet(reading, "decode", lambda image, _: image.width == 3)
     assert "3 upscaled" in upscale("in", "-o", "out")
 

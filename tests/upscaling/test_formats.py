@@ -200,11 +200,9 @@ def test_the_rest_of_the_exif_stays_and_broken_exif_is_ignored(upscale):
     assert Image.open("out/b.png").size == (10, 6)
 
 
-@pytest.mark.parametrize("suffix", ["png", "webp", "tif", "gif"])
-def test_several_frames_are_refused(upscale, suffix):
-    Path("in").mkdir()
-    pil(noise(4, 4)).save(f"in/film.{suffix}", save_all=True, append_images=[pil(255 - noise(4, 4))])
-    assert f"film.{suffix}: it is an animation or has several pages (2 " in upscale("in", "-o", "out", fails=True)
+def test_several_pages_are_refused(upscale):
+    pil(noise(4, 4)).save("book.tif", save_all=True, append_images=[pil(255 - noise(4, 4))])
+    assert "book.tif: it has several pages or views (2 " in upscale("book.tif", "-o", "out", fails=True)
     assert not Path("out").exists()
 
 
@@ -220,7 +218,7 @@ def test_a_preview_is_not_a_page_but_a_stereo_pair_is(upscale):
     data = Path("phone.jpg").read_bytes()
     second = data.index((0x030000).to_bytes(4, "little"), data.index(b"MPF\0") + 50) + 16  # its entry in the index
     Path("stereo.jpg").write_bytes(data[:second] + (0x020002).to_bytes(4, "little") + data[second + 4 :])
-    assert "stereo.jpg: it is an animation" in upscale("stereo.jpg", "-o", "out", fails=True)
+    assert "stereo.jpg: it has several pages or views" in upscale("stereo.jpg", "-o", "out", fails=True)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
     assert seen == [(200, 300)] and not messages
 
     seen.clear()
-    monkeypatch.setattr(memory, "free_memory", lambda device: 30_000 * memory.bytes_per_pixel(net))
+    monkeypatch.setattr(memory, "free_memory", lambda device: 30_000 * memory.bytes_per_pixel(net, is_fused=True))
     np.testing.assert_array_equal(Upscaler(net, on_message=messages.append)(pixels), doubled(pixels))
     assert max(map(np.prod, seen)) < 30_000 and "blended tiles" in messages[0]
 

@@ -77,7 +77,7 @@ def test_the_command_needs_no_weights(tmp_path, flags, scale):
 def test_a_wrong_name_or_scale_is_told_the_right_ones():
     with pytest.raises(InputError, match="MAT_light_x2, MAT_light_x3, MAT_light_x4"):
         mat_arch.load("MAT_light_x8")
-    with pytest.raises(SystemExit, match="2, 3 and 4"):
+    with pytest.raises(SystemExit, match="above 0"):
         main(["a.png", "-o", "b.png", "--scale", "0"])
 
 
