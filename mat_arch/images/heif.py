@@ -13,7 +13,7 @@ import pillow_heif
 from PIL import Image
 
 from mat_arch.images import nclx
-from mat_arch.images.picture import Picture, from_pil, is_animation, to_16_bits, unpremultiply
+from mat_arch.images.picture import DEPTH_NOTICE, Picture, from_pil, is_animation, to_16_bits, unpremultiply
 
 
 def open_heic(content: bytes) -> Image.Image | None:
@@ -38,15 +38,16 @@ def decode_avif(image: Image.Image, content: bytes) -> Picture:
     except ValueError:
         if not is_animation(image):
             raise
-        return from_pil(image, imagecodecs.avif_decode(content, index=0))  # It need not have a still image's header.
+        return from_pil(image)  # It need not have a still image's header.
     depth, pixels, crop = file.info["bit_depth"], None, (0, 0, *image.size)
-    if depth > 8:
-        pixels = to_16_bits(np.atleast_3d(imagecodecs.avif_decode(content, index=0)), depth)
+    if depth > 8 and not is_animation(image):
+        pixels = to_16_bits(np.atleast_3d(imagecodecs.avif_decode(content)), depth)
     if sorted(file.size) != sorted(image.size):  # No decoder applies the crop, and no public name tells where it is.
         steps = file[file.primary_index]._c_image.transformations
         _, left, top, right, bottom, width, height = next(step for step in steps if step[0] == "clap")
         crop = left, top, width - right, height - bottom
-    return _with_colours(from_pil(image, pixels, crop), file)
+    picture = _with_colours(from_pil(image, pixels, crop), file)
+    return replace(picture, notice=DEPTH_NOTICE) if depth > 8 and pixels is None else picture
 
 
 def _open(content: bytes) -> pillow_heif.HeifFile:

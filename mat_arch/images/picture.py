@@ -14,6 +14,7 @@ from mat_arch.images.xmp import public_xmp, read_xmp
 
 _PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
 GREY_16_MODES = ("I;16", "I;16L", "I;16B", "I;16N")
+DEPTH_NOTICE = "using 8 bits, the most that an animation keeps"
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # In other formats, further images are pages or previews.
 
 
@@ -123,7 +124,7 @@ def _read_animation(image: Image.Image, still: Picture) -> Picture:
     if image.format == "GIF":  # It counts the repeats after the first run.
         loop = 1 if loop is None else loop and loop + 1
     frames = _with_common_channels(frames, can_be_grey=image.format == "GIF" and not still.icc)
-    notice = "using 8 bits, the most that an animation keeps" if still.pixels.dtype == np.uint16 else ""
+    notice = DEPTH_NOTICE if still.pixels.dtype == np.uint16 else ""
     animation = replace(still, pixels=frames[0], later_frames=tuple(frames[1:]), notice=notice)
     return replace(animation, durations=tuple(durations), plays=loop or 0)
 
