@@ -138,6 +138,13 @@ def check_image(image: Image.Image) -> None:
         raise InputError(f"it has several pages or views ({count} images). Save each as a file of its own.")
 
 
+def estimate_layout(image: Image.Image) -> tuple[int, int]:
+    """Return the bytes in each pixel and the number of frames, as far as they are known before decoding."""
+    if is_animation(image):  # Later frames may add colours to the first one's.
+        return max(len(image.getbands()), 3), getattr(image, "n_frames", 1)
+    return len(image.getbands()), 1
+
+
 def check_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise InputError(

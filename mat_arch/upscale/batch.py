@@ -17,7 +17,7 @@ from tqdm import tqdm
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError
 from mat_arch.images import reading, writing
-from mat_arch.images.picture import Picture, has_alpha, is_animation
+from mat_arch.images.picture import Picture, has_alpha
 from mat_arch.images.provenance import Origin, digest, read_origin
 from mat_arch.upscale import alpha, memory
 from mat_arch.upscale.frames import peak_pixels, upscale_picture
@@ -127,7 +127,7 @@ class Batch:
         if all([self._is_done(target, origin) for target in job.targets]):  # noqa: C419 (each target is checked)
             return None
         with reading.open_image(content) as image:
-            counts = len(image.getbands()), getattr(image, "n_frames", 1) if is_animation(image) else 1
+            counts = reading.estimate_layout(image)
             # The header does not always tell which side is the width, once the image is upright.
             needed = min(self._bytes_needed(job, *sides, *counts) for sides in (image.size, image.size[::-1]))
             memory.require(needed, self.free_bytes)

@@ -1,6 +1,7 @@
 """`upscale_image`, which upscales an array or a PIL image as the `upscale` command does a file."""
 
 import io
+import math
 from copy import copy, deepcopy
 from os import PathLike
 from typing import TypeVar
@@ -72,12 +73,13 @@ def upscale_image(
 
 def _read_pil(image: Image.Image) -> Picture:
     """Convert `image`. Read a HEIC or AVIF that is not loaded yet from its file, since Pillow drops part of it."""
+    reading.check_image(image)
+    memory.require(math.prod((*image.size, *reading.estimate_layout(image))), memory.free_memory(torch.device("cpu")))
     file = getattr(image, "fp", None)
     if file and not file.closed and image.format in ("HEIF", "AVIF") and image.info.get("primary", True):
         file.seek(0)
         with reading.open_image(content := file.read()) as reopened:
             return reading.decode(reopened, content)
-    reading.check_image(image)
     picture = from_pil(image)
     if picture.pixels.shape[2] == 2 and picture.pixels.dtype == np.uint16:
         raise InputError("Pillow has no mode for 16-bit grey with transparency. Give an array, or a file.")

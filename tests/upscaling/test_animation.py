@@ -113,4 +113,7 @@ def test_what_cannot_take_an_animation_says_so(upscale, monkeypatch):
     with pytest.raises(InputError, match=r"^a\.gif: it is an animation"):
         read_bgr(Path("a.gif").read_bytes(), "a.gif")
     monkeypatch.setattr(memory, "free_memory", lambda device: 10_000)  # Enough for a few frames.
-    assert "GB of memory" in upscale(write("long.gif", FRAMES * 30), "-o", "big.png", fails=True)
+    assert "GB of memory" in upscale(write("long.gif", FRAMES * 40), "-o", "big.png", fails=True)
+    monkeypatch.delattr("mat_arch.upscale.function.from_pil")
+    with pytest.raises(InputError, match="GB of memory"):
+        upscale_image(Image.open("long.gif"), filter_net())

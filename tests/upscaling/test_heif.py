@@ -12,6 +12,7 @@ from PIL import Image, ImageCms, ImageOps
 from PIL.ExifTags import Base
 
 from mat_arch import upscale_image
+from mat_arch.data.stores import open_store
 from mat_arch.errors import InputError
 from mat_arch.images.reading import read_bgr
 from mat_arch.prepare import main as prepare
@@ -121,10 +122,13 @@ def test_a_file_that_is_cut_off_is_named(upscale, name):
             read_bgr(content[:length], name)
 
 
-def test_prepare_reads_them(tmp_path):
+def test_prepare_and_dataset_folders_read_them(tmp_path):
     (tmp_path / "hr").mkdir()
     for name in "a.HEIC", "b.avif":
         write(tmp_path / "hr" / name, noise(12, 16))
     prepare(["benchmark", str(tmp_path / "hr"), str(tmp_path / "set"), "--scale", "2"])
+    store = open_store(tmp_path / "hr")
     for name in "ab":
+        assert store.size(name) == (12, 16)
+        equal(store.image(name)[..., ::-1], noise(12, 16))
         equal(png.read(tmp_path / f"set/GTmod2/{name}.png"), noise(12, 16))
