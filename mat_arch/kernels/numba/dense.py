@@ -20,6 +20,7 @@ from mat_arch.kernels.numba.precision import Precision
 from mat_arch.kernels.numba.simd import LANES, at, full, get, put, scalars, store
 from mat_arch.kernels.numba.tiles import PIXELS, ROWS, ceil_div, channel, count_tiles, fetch_share, inside, locate
 
+WORDS_IN_CACHE = 30  # so many words of a panel with a border stay in the L1 cache from one tap to the next
 NOTHING = torch.empty(0, 0, 0, 0, dtype=torch.float32, device="cpu")
 NO_FILTERS = Filters(Groups(), NOTHING.flatten())
 
@@ -62,6 +63,7 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
         panel, sums = at(scratch, (part, 0)), at(scratch, (part, 1))
         size, words, outputs = 1 if star else weights.shape[1], weights.shape[4], bias.shape[0]
         tall, pitch, shares = ROWS + size - 1, ceil_div(LANES + size - 1, LANES) * LANES, ceil_div(outputs, OUTPUTS)
+        run = words if size == 1 else WORDS_IN_CACHE
         for tile in task_range(count_tiles(y), part, parts):
             (b, top, left), (next_b, next_top, next_left) = locate(y, tile), locate(y, tile + 1)
             mask = inside(y, top, left)
@@ -89,10 +91,12 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
                 fetch_share(residual, next_b, next_top, next_left, share, shares)
                 n, count = share * OUTPUTS, min(OUTPUTS, outputs - share * OUTPUTS)
                 total = full(OUTPUTS, ROWS, scalars(at(bias, (n,)), OUTPUTS, bias.steps[0], count))
-                for ty in range(size):
-                    for tx in range(size):
-                        matrix, pixels = at(weights, (b, ty, tx, n)), panel + (ty * pitch + tx)
-                        total = multiply(matrix, weights.steps[3], count, pixels, pitch, tall, words, total)
+                for k in range(0, words, run):
+                    for ty in range(size):
+                        for tx in range(size):
+                            matrix, pixels = at(weights, (b, ty, tx, n, k)), panel + ((k * tall + ty) * pitch + tx)
+                            depth = min(run, words - k)
+                            total = multiply(matrix, weights.steps[3], count, pixels, pitch, tall, depth, total)
                 put(sums, 0, total)
                 scatter(sums, n, count, residual, y, y.shape[1] < outputs, b, top, left, mask)
 
