@@ -18,9 +18,9 @@ def most_detailed_pair(pairs: Pairs, index: int, draws: int) -> tuple[int, np.nd
     for each in index, *random.choices(range(len(pairs.names)), k=draws - 1):
         lq = pairs.lq.image(pairs.lq_names[pairs.names[each]])
         top, left = (random.randint(0, max(side - size, 0)) for side in lq.shape[:2])
-        candidates.append((edge_strength(lq[top:, left:][:size, :size]), each, top, left))
-    _, index, top, left = max(candidates)
-    gt, lq = pairs.read_pair(pairs.names[index])
+        candidates.append((edge_strength(lq[top:, left:][:size, :size]), each, top, left, lq))
+    _, index, top, left, lq = max(candidates, key=lambda candidate: candidate[:4])
+    gt, lq = pairs.read_pair(pairs.names[index], lq)
     return index, gt[top * scale :, left * scale :][:gt_size, :gt_size], lq[top:, left:][:size, :size]
 
 

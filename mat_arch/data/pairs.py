@@ -103,9 +103,9 @@ class Pairs(HRImages):
     def paths(self, name: str) -> tuple[str, str]:
         return self.gt.path(name), self.lq.path(self.lq_names[name])
 
-    def read_pair(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the trimmed HR image and the LR image, as (H, W, 3) BGR."""
-        gt, lq = self.gt.image(name), self.lq.image(self.lq_names[name])
+    def read_pair(self, name: str, lq: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the trimmed HR image and the LR image, as (H, W, 3) BGR. `lq` is the latter, if already decoded."""
+        gt, lq = self.gt.image(name), self.lq.image(self.lq_names[name]) if lq is None else lq
         if problem := self._size_problem(name, gt.shape[:2], lq.shape[:2]):
             raise InputError(problem)
         return mod_crop(gt, self.scale), lq[: gt.shape[0] // self.scale, : gt.shape[1] // self.scale]
