@@ -27,9 +27,10 @@ def threads():
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fill every new buffer with NaN, to expose a kernel that reads padding or skips a pixel."""
-    take, empty = memory.POOL.take, torch.empty
-    monkeypatch.setattr(memory.POOL, "take", lambda *arguments: take(*arguments).fill_(torch.nan))
-    monkeypatch.setattr(torch, "empty", lambda *shape, **keys: empty(*shape, **keys).fill_(torch.nan))
+    take = memory.Pool.take
+    monkeypatch.setattr(
+        memory.Pool, "take", lambda *arguments: take(*arguments).view(torch.int32).fill_(-1).view(torch.float32)
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,31 @@ def test_nan_is_not_swallowed():
     assert net(image(1, 3, 64, 64)).isnan().all()
 
 
+@pytest.mark.parametrize("name", ["attn.qkv.bias", "ffn.fc1.bias", "ffn.dwconv.proj.1.weight"])
+def test_rounding_to_bf16_keeps_a_nan_with_every_bit_set(name):
+    net = lively("numba")
+    net.body[0].mabs[1].get_parameter(name).data.view(torch.int32).flatten()[1] = 0x7FFFFFFF  # CUDA's NaN
+    with torch.autocast("cpu", torch.bfloat16):
+        assert net(image(1, 3, 64, 64)).isnan().all()
+
+
+@pytest.mark.parametrize("outputs", [18, 24])
+def test_a_last_layer_of_another_width_is_refused(outputs):
+    first, second = lively("numba"), lively("numba")
+    first.body[0].mabs[0].attn.proj = torch.nn.Linear(20, outputs)
+    second.body[0].mabs[0].ffn.fc2 = torch.nn.Conv2d(20, outputs, 1)
+    for net in (first, second):
+        with torch.no_grad(), pytest.raises(ValueError, match=f"20 to {outputs} channels does not fit"):
+            net(image(1, 3, 64, 64))
+
+
+def test_layer_norm_without_eps_has_finite_gradients():
+    nets = lively("numba"), lively("torch")
+    for net in nets:
+        net.body[0].mabs[0].norm1.eps = 0.0
+    assert_agree(*(results(net, image(1, 3, 65, 67)) for net in nets))
+
+
 def test_bf16_is_close_and_is_used_where_the_cpu_has_it(poisoned):
     net, x = lively("numba", expanded_ratio=1.05), image(2, 3, 65, 70)
     exact = results(net, x)
@@ -116,6 +142,41 @@ def test_saved_tensors_may_be_copied_to_another_layout(poisoned):
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
             copied = results(net, x)
     assert all(torch.equal(copied[name], expected[name]) for name in expected)
+
+
+def test_a_hook_that_rounds_saved_floats_leaves_packed_ones_whole():
+    def shrink(saved):
+        return saved.half() if saved.is_floating_point() else saved
+
+    def restore(saved):
+        return saved.float() if saved.is_floating_point() else saved
+
+    net, x = lively("numba"), image(1, 3, 64, 67)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = results(net, x)
+        with torch.autograd.graph.saved_tensors_hooks(shrink, restore):
+            assert_agree(results(net, x), expected, grad=2**-5)
+
+
+def test_compiled_graphs_are_told_the_right_shapes_of_packed_maps():
+    block, x = lively("numba").body[0].mabs[0], image(1, 20, 9, 19)
+    attention = [
+        *block.norm1.parameters(),
+        *block.attn.qkv.parameters(),
+        *block.attn.proj.parameters(),
+        *block.attn.rpb,
+    ]
+    filters = list(block.ffn.dwconv.parameters())
+    star = [
+        *block.norm2.parameters(),
+        *block.ffn.fc1.parameters(),
+        *block.ffn.fc2.parameters(),
+        *filters[::2],
+        *filters[1::2],
+    ]
+    for operator, parameters in (ops.attention_block, attention), (ops.star_block, star):
+        arguments = x, parameters, None, [1, 1], 1.0, 1e-5, HAS_BF16, True
+        torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
 
 
 def test_layer_norm_is_accurate_on_a_large_mean():
@@ -196,6 +257,31 @@ def test_idle_memory_stays_bounded_when_sizes_keep_changing():
         pool.take(size, 0)
     pool.take(memory.LARGE, 0)
     assert sum(buffer.size for buffers in pool.free.values() for buffer in buffers) <= 2 * 1100
+
+
+@pytest.mark.parametrize("large", [memory.LARGE, 40_000])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_more_blocks_allocate_no_more_buffers(large, bf16, monkeypatch):
+    """At this width, attention's margin makes its buffer differ in size from the others."""
+    allocate, margins, counts = memory._allocate, [], []
+    monkeypatch.setattr(memory, "_allocate", lambda size, margin: margins.append(margin) or allocate(size, margin))
+    monkeypatch.setattr(memory, "LARGE", large)
+    for depth in (6, 12):
+        monkeypatch.setattr(memory, "POOL", memory.Pool(large))
+        net = lively("numba", depth=depth)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            net(image(1, 3, 64, 74))
+        counts.append(sum(map(bool, margins)))  # Scratch memory has none.
+        margins.clear()
+    assert 0 < counts[1] <= counts[0]
+
+
+def test_a_failed_allocation_does_not_stop_large_buffers_from_being_given_back():
+    pool = memory.Pool()
+    with pytest.raises(MemoryError):
+        pool.take(1 << 55, 0)
+    pool.take(memory.LARGE, 0)
+    assert not any(pool.free.values())
 
 
 def run_python(code, cwd=ROOT, **environment):

@@ -64,7 +64,7 @@ def conv_backward(dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Te
 
 def attention_precision(channels: int, tables: list[Tensor], s: Settings) -> Precision:
     """Return the precision in which q, k and v are packed."""
-    return s.precision.if_packs(channels // sum(table.shape[0] for table in tables))
+    return s.precision.or_fp32_if_odd(channels // sum(table.shape[0] for table in tables))
 
 
 def _attend(qkv: Tensor, tables: list[Tensor], s: Settings, precision: Precision, y: Tensor) -> Tensor:
@@ -105,17 +105,17 @@ def attention_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Te
 
     `parameters` holds the weight and bias of the norm, `qkv` and `proj`, and then the position biases.
     """
-    project, proj, tables = _norm_linear(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
+    to_qkv, proj, tables = _norm_linear(parameters[:4], s), _linear(parameters[4:6], s), parameters[6:]
     y, precision = new_planes(x, x.shape[1]), attention_precision(x.shape[1], tables, s)
     # Computing one group of heads at a time takes a third of the memory, and keeps data in the cache for longer.
     groups = 1 if s.keep else len(tables)
-    qkv = new_planes_with_margin(x, len(project.bias) // (groups * precision.per_word))
+    qkv = new_planes_with_margin(x, len(to_qkv.bias) // (groups * precision.per_word))
     if s.keep:
-        dense.forward(x, project, y=qkv[..., : x.shape[3]])
-        return [dense.forward(_attend(qkv, tables, s, precision, y), proj, x), qkv, y]
-    weights, biases, outs = project.weight.chunk(groups, 1), project.bias.chunk(groups), y.chunk(groups, 1)
+        dense.forward(x, to_qkv, y=qkv[..., : x.shape[3]])
+        return [dense.forward(_attend(qkv, tables, s, precision, y), proj, x), qkv.view(precision.saved_as), y]
+    weights, biases, outs = to_qkv.weight.chunk(groups, 1), to_qkv.bias.chunk(groups), y.chunk(groups, 1)
     for weight, bias, table, dilation, out in zip(weights, biases, tables, s.dilations, outs, strict=True):
-        dense.forward(x, project._replace(weight=weight, bias=bias), y=qkv[..., : x.shape[3]])
+        dense.forward(x, to_qkv._replace(weight=weight, bias=bias), y=qkv[..., : x.shape[3]])
         regional.forward(qkv, table, dilation, s.scale, precision, out)
     return [dense.forward(y, proj, x, y)]
 
@@ -130,10 +130,9 @@ def attention_block_backward(
     return [*_norm_linear_backward(dqkv, x, dy, parameters[:4], s), *dproj, *dtables]
 
 
-def hidden_words(parameters: list[Tensor], s: Settings) -> int:
-    """Return the channels of `star_block`'s packed hidden layer."""
-    widths = [parameter.shape[0] for parameter in parameters[6:]]
-    return parameters[2].shape[0] // s.precision.if_packs(*widths).per_word
+def hidden_precision(parameters: list[Tensor], s: Settings) -> Precision:
+    """Return the precision in which the output of `star_block`'s `fc1` is packed."""
+    return s.precision.or_fp32_if_odd(*(parameter.shape[0] for parameter in parameters[6:]))
 
 
 def _ms_conv(parameters: list[Tensor], precision: Precision = FP32) -> depthwise.Filters:
@@ -151,13 +150,14 @@ def star_block(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]
 
     `parameters` holds the weight and bias of the norm, `fc1` and `fc2`, then MSConv's weights, then its biases.
     """
-    fc1, star = _norm_linear(parameters[:4], s), _star(parameters[4:], s)
+    fc1, star, precision = _norm_linear(parameters[:4], s), _star(parameters[4:], s), hidden_precision(parameters, s)
+    words = len(fc1.bias) // precision.per_word
     if s.keep:
-        hidden = dense.forward(x, fc1, y=new_planes(x, hidden_words(parameters, s)))
-        return [dense.forward(hidden, star, x), hidden]
+        hidden = dense.forward(x, fc1, y=new_planes(x, words))
+        return [dense.forward(hidden, star, x), hidden.view(precision.saved_as)]
     # Process a large image in bands of rows, so that the wide hidden layer is never all in memory.
     y, reach = new_planes(x, x.shape[1]), max(star.filters.groups.sizes) // 2
-    hidden = new_planes(x[:, :, : BAND + 2 * reach], hidden_words(parameters, s))
+    hidden = new_planes(x[:, :, : BAND + 2 * reach], words)
     for top in range(0, x.shape[2], BAND) if hidden.shape[2] < x.shape[2] else [0]:
         start = max(top - reach, 0)
         rows, out = x[:, :, start : start + hidden.shape[2]], y[:, :, start : start + hidden.shape[2]]

@@ -44,7 +44,7 @@ class Dense(NamedTuple):
 def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
     """Return the forward and backward kernels for this precision and these depth-wise groups."""
     per_word, pack, gelu, gelu_and_slope = precision.per_word, precision.pack, precision.gelu, precision.gelu_and_slope
-    pack_channels, _, read_channels, scatter, multiply = panels.steps(precision)
+    pack_channels, _, read_channels, write_panel, multiply = panels.functions(precision)
     star, gates, gather_filtered = bool(groups.sizes), sum(groups.widths) // 2, depthwise.gatherer(groups)
 
     def convolve(
@@ -59,10 +59,10 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
         eps: float,
         scratch: View,
     ) -> None:
-        """`y` is packed if it has fewer channels than `bias`."""
+        """Write layer(x) + residual to `y`, which is packed if it has fewer channels than `bias`."""
         panel, sums = at(scratch, (part, 0)), at(scratch, (part, 1))
         size, words, outputs = 1 if star else weights.shape[1], weights.shape[4], bias.shape[0]
-        tall, pitch, shares = ROWS + size - 1, ceil_div(LANES + size - 1, LANES) * LANES, ceil_div(outputs, OUTPUTS)
+        height, pitch, shares = ROWS + size - 1, ceil_div(LANES + size - 1, LANES) * LANES, ceil_div(outputs, OUTPUTS)
         run = words if size == 1 else WORDS_IN_CACHE
         for tile in task_range(count_tiles(y), part, parts):
             (b, top, left), (next_b, next_top, next_left) = locate(y, tile), locate(y, tile + 1)
@@ -75,14 +75,16 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
                     put(panel, word, pack_channels(gelu(gate) * value))
             else:
                 mean, scale = layer_norm_factors(x, b, top, left, mask, eps)
-                for rows in range(0, tall, ROWS):  # the tile, with the border that the convolution reaches
+                for rows in range(0, height, ROWS):  # the tile, with the border that the convolution reaches
                     for column in range(0, pitch, LANES):
-                        row = min(rows, tall - ROWS)
+                        row = min(rows, height - ROWS)
                         corner_y, corner_x = top + row - size // 2, left + column - size // 2
                         present = inside(x, corner_y, corner_x)
                         for word in range(words):
                             values = (read_channels(x, False, b, word, corner_y, corner_x, present) - mean) * scale
-                            store(panel + ((word * tall + row) * pitch + column), pack_channels(values), 0, pitch, None)
+                            store(
+                                panel + ((word * height + row) * pitch + column), pack_channels(values), 0, pitch, None
+                            )
 
             for share in range(shares):
                 if not star:
@@ -94,11 +96,11 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
                 for k in range(0, words, run):
                     for ty in range(size):
                         for tx in range(size):
-                            matrix, pixels = at(weights, (b, ty, tx, n, k)), panel + ((k * tall + ty) * pitch + tx)
+                            matrix, pixels = at(weights, (b, ty, tx, n, k)), panel + ((k * height + ty) * pitch + tx)
                             depth = min(run, words - k)
-                            total = multiply(matrix, weights.steps[3], count, pixels, pitch, tall, depth, total)
+                            total = multiply(matrix, weights.steps[3], count, pixels, pitch, height, depth, total)
                 put(sums, 0, total)
-                scatter(sums, n, count, residual, y, y.shape[1] < outputs, b, top, left, mask)
+                write_panel(sums, n, count, residual, y, y.shape[1] < outputs, b, top, left, mask)
 
     def convolve_backward(
         part: int,
@@ -114,7 +116,10 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
         eps: float,
         scratch: View,
     ) -> None:
-        """Write `dx`, which after filters is the gradient of their output, and add to `dw`. Both may be packed."""
+        """Write `dx`, which after filters is the gradient of their output, and add to `dw`.
+
+        `dy` and `dx` are packed if they have fewer channels than the layer.
+        """
         inputs, slopes, grads = at(scratch, (part, 0)), at(scratch, (part, 1)), at(scratch, (part, 2))
         transposed, sums, by_pixel = at(scratch, (part, 3)), at(scratch, (part, 4)), at(scratch, (part, 5))
         size, depth, words, pixel_words = weights.shape[1], weights.shape[3], weights.shape[4], PIXELS // per_word
@@ -151,9 +156,13 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
                         fetch_share(dy, next_b, next_top, next_left, share, output_shares)
                     matrix, count = by_pixel + share * OUTPUTS * pixel_words, min(OUTPUTS, outputs - share * OUTPUTS)
                     for g in range(dw.shape[3]):
-                        kept, pixels = at(dw, (part, b, tap, g)), transposed + g * PIXELS * PIXELS
-                        total = get(kept, share, OUTPUTS, ROWS)
-                        put(kept, share, multiply(matrix, pixel_words, count, pixels, LANES, ROWS, pixel_words, total))
+                        dweights, pixels = at(dw, (part, b, tap, g)), transposed + g * PIXELS * PIXELS
+                        total = get(dweights, share, OUTPUTS, ROWS)
+                        put(
+                            dweights,
+                            share,
+                            multiply(matrix, pixel_words, count, pixels, LANES, ROWS, pixel_words, total),
+                        )
                 for share in range(input_shares):
                     if tap == 0:
                         fetch_share(dx, b, top, left, share, input_shares)
@@ -171,7 +180,7 @@ def kernels(precision: Precision, groups: Groups) -> tuple[Kernel, Kernel]:
             elif eps >= 0:
                 layer_norm_backward(inputs, scale, depth, sums)
             channels = 2 * depth if star else depth
-            scatter(sums, 0, channels, residual, dx, dx.shape[1] < channels, b, top, left, mask)
+            write_panel(sums, 0, channels, residual, dx, dx.shape[1] < channels, b, top, left, mask)
 
     return Kernel(convolve, precision, groups), Kernel(convolve_backward, precision, groups)
 
@@ -199,6 +208,7 @@ def forward(x: Tensor, layer: Dense, residual: Tensor = NOTHING, y: Tensor | Non
     if (
         expected != {x.shape[1] * groups.precision.per_word}
         or len(layer.bias) != outputs
+        or outputs not in (y.shape[1], y.shape[1] * (layer.precision.per_word if residual is NOTHING else 1))
         or (residual is not NOTHING and residual.shape != y.shape)
     ):
         raise ValueError(

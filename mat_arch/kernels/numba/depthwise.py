@@ -58,7 +58,7 @@ class Filters(NamedTuple):
 def join(weights: Sequence[Tensor], biases: Sequence[Tensor], skip: bool, precision: Precision = FP32) -> Filters:
     """Pack the weights and biases of `nn.Conv2d` layers, one layer for each group, into `Filters`."""
     sizes, widths = tuple(weight.shape[2] for weight in weights), tuple(weight.shape[0] for weight in weights)
-    groups = Groups(sizes, widths, skip, precision.if_packs(*widths))
+    groups = Groups(sizes, widths, skip, precision.or_fp32_if_odd(*widths))
     rows = (torch.cat([weight.flatten(1), bias[:, None]], 1) for weight, bias in zip(weights, biases, strict=True))
     return Filters(groups, torch.cat([group.flatten() for group in rows]))
 
@@ -110,7 +110,7 @@ def _column_reader(size: int) -> Any:
 
 def _filter_group(groups: Groups, size: int, words: range, offset: int) -> Any:
     """Return a step that convolves one group's channels on a tile, and writes them to a panel."""
-    read_column, unpack = _column_reader(size), panels.steps(groups.precision).unpack_channels
+    read_column, unpack = _column_reader(size), panels.functions(groups.precision).unpack_channels
     first, stop, skip, per_word = words.start, words.stop, groups.skip, groups.precision.per_word
     reach, length = size // 2, size**2 + 1
 
@@ -135,7 +135,7 @@ def _filter_group(groups: Groups, size: int, words: range, offset: int) -> Any:
 
 def _filter_group_backward(groups: Groups, size: int, words: range, offset: int) -> Any:
     """Return a step that computes one group's gradients on a row of tiles, so that its sums stay in the L1 cache."""
-    read_column, (pack, unpack, *_) = _column_reader(size), panels.steps(groups.precision)
+    read_column, (pack, unpack, *_) = _column_reader(size), panels.functions(groups.precision)
     first, stop, skip, per_word = words.start, words.stop, groups.skip, groups.precision.per_word
     reach, length = size // 2, size**2 + 1
     down, across = length * LANES, -size * LANES  # from one weight's sum to that of the next channel, and the next row

@@ -69,8 +69,8 @@ class Kernel:
         if self.compiled is None:
             self.compiled = self.compile(arguments)
         parts = torch.get_num_threads()
-        words = [0, parts, *_words(arguments)]
-        message = (ctypes.c_int64 * len(words))(*words)
+        fields = [0, parts, *_fields(arguments)]
+        message = (ctypes.c_int64 * len(fields))(*fields)
         if OPENMP and os.getpid() == OPENMP_OWNER:
             OPENMP(self.compiled.ctypes, message, parts, 0)
         else:
@@ -90,8 +90,8 @@ class Kernel:
                 # Every step is inlined here. Blocks are unrolled already, and more unrolling only spills registers.
                 builder.function.attributes.add("optsize")
                 part = builder.atomic_rmw("add", values[0], context.get_constant(types.int64, 1), "monotonic")
-                fields = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
-                return builder.insert_value(fields, part, 0)
+                loaded = builder.load(builder.bitcast(values[0], context.get_value_type(layout).as_pointer()))
+                return builder.insert_value(loaded, part, 0)
 
             return layout(message), emit
 
@@ -113,20 +113,23 @@ class Kernel:
 
 @cache
 def _announce_compiling() -> None:
-    print("MAT is compiling its CPU kernels. This takes some seconds, once for each precision.", file=sys.stderr)
+    print(
+        "MAT is compiling its CPU kernels. This takes some seconds, once for each network and precision.",
+        file=sys.stderr,
+    )
 
 
-def _words(arguments: tuple[Argument, ...]) -> list[int]:
-    """Return the arguments as the 64-bit words of their Numba types."""
-    words: list[int] = []
+def _fields(arguments: tuple[Argument, ...]) -> list[int]:
+    """Return the arguments as the 64-bit fields of their Numba types."""
+    fields: list[int] = []
     for value in arguments:
         if isinstance(value, Tensor):
-            words += (value.data_ptr(), *value.shape, *value.stride())
+            fields += (value.data_ptr(), *value.shape, *value.stride())
         elif isinstance(value, tuple):
-            words += _words(value)
+            fields += _fields(value)
         else:
-            words += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float) else (value,)
-    return words
+            fields += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float) else (value,)
+    return fields
 
 
 def _numba_type(value: Argument) -> types.Type:

@@ -19,8 +19,10 @@ SLACK = 1.5  # the pool holds at most this many times what was ever in use at on
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.lock = RLock()
+    """Lends buffers. A request for at least `inexact_from` floats may get a part of a larger buffer."""
+
+    def __init__(self, inexact_from: int = LARGE) -> None:
+        self.inexact_from, self.lock = inexact_from, RLock()
         self.free: dict[int, list[np.ndarray]] = {}  # by size, least recently released first
         self.in_use: Counter[bool] = Counter()  # floats in use, keyed by whether their buffer is large
         self.peak = 0
@@ -28,13 +30,14 @@ class Pool:
     def take(self, size: int, margin: int) -> Tensor:
         """Return `size` uninitialised floats, aligned to a cache line. They are reused once no tensor holds them."""
         with self.lock:
-            self.in_use[size >= LARGE] += size
-            if self.free.get(size):
-                buffer = self.free[size].pop()
+            sizes = list(self.free) if size >= self.inexact_from else [size]
+            if fits := [each for each in sizes if each >= size and self.free.get(each)]:
+                buffer = self.free[min(fits)].pop()
             else:
-                self._evict()
+                self._evict(size, size >= LARGE)
                 buffer = _allocate(size, margin)
-        view = buffer[:]
+            self.in_use[buffer.size >= LARGE] += buffer.size
+        view = buffer[:size]
         weakref.finalize(view, self._release, buffer).atexit = False
         return torch.from_numpy(view)
 
@@ -44,20 +47,24 @@ class Pool:
             self.in_use[size >= LARGE] -= size
             self.free[size] = [*self.free.pop(size, []), buffer]
             if size >= LARGE and not self.in_use[True]:
-                self._evict()
+                self._evict(0, True)
 
-    def _evict(self) -> None:
-        """Drop large free buffers, and the least recently released others until the pool is within its limit."""
-        self.peak = max(self.peak, self.in_use[False])
-        room, kept = SLACK * self.peak - self.in_use[False], {}
+    def _evict(self, needed: int, drop_large: bool) -> None:
+        """Drop the least recently released small buffers until `needed` more floats fit the pool's limit."""
+        small = self.in_use[False] + (needed if needed < LARGE else 0)
+        self.peak = max(self.peak, small)
+        room, kept = SLACK * self.peak - small, {}
         for size, buffers in reversed(list(self.free.items())):
-            if buffers and size < LARGE and size <= room:
+            if size >= LARGE and not drop_large:
+                kept[size] = buffers
+            elif buffers and size < LARGE and size <= room:
                 kept[size] = buffers[: int(room // max(size, 1))]
                 room -= size * len(kept[size])
         self.free = dict(reversed(kept.items()))
 
 
-POOL = Pool()
+POOL = Pool()  # of feature maps
+SCRATCH = Pool(inexact_from=0)
 
 
 def _allocate(size: int, margin: int) -> np.ndarray:
@@ -96,7 +103,10 @@ def margined_width(width: int) -> int:
 
 
 def new_planes_with_margin(like: Tensor, channels: int) -> Tensor:
-    """Return `new_planes`, widened by zeros. A vector that overhangs either end of a row of `like` reads only those."""
+    """Return `new_planes`, with zeros after the width of `like`.
+
+    A vector that overhangs either end of a row then reads only zeros, except before the first row of the first channel.
+    """
     batch, _, height, width = like.shape
     planes = new_planes(like.new_empty(()).expand(batch, 1, height, margined_width(width)), channels)
     planes[..., width:] = 0
@@ -111,7 +121,7 @@ def as_planes(x: Tensor) -> Tensor:
 def scratch_space(*shape: int) -> Tensor:
     """Return an uninitialised tensor of shape (threads, *shape)."""
     shape = torch.get_num_threads(), *shape
-    return POOL.take(prod(shape), 0).view(shape)
+    return SCRATCH.take(prod(shape), 0).view(shape)
 
 
 def thread_sums(*shape: int) -> Tensor:

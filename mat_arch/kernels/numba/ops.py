@@ -11,15 +11,16 @@ from mat_arch.kernels.numba import blocks
 from mat_arch.kernels.numba.blocks import Settings
 from mat_arch.kernels.numba.launch import BUILD
 from mat_arch.kernels.numba.memory import as_planes, margined_width, plane_strides
+from mat_arch.kernels.numba.precision import FP32, Precision
 
 LIBRARY = torch.library.Library("mat_arch_numba", "DEF")
 SETTINGS = "int[] dilations, float scale, float eps, bool bf16, bool keep"
 
 
-def _planes(like: Tensor, channels: int, margin: bool = False) -> Tensor:
+def _planes(like: Tensor, channels: int, precision: Precision = FP32, margin: bool = False) -> Tensor:
     batch, _, height, width = like.shape
-    width = margined_width(width) if margin else width
-    return like.new_empty_strided((batch, channels, height, width), plane_strides(channels, height, width))
+    shape = channels // precision.per_word, height, margined_width(width) if margin else width
+    return like.new_empty_strided((batch, *shape), plane_strides(*shape), dtype=precision.saved_as)
 
 
 def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -52,7 +53,8 @@ def _operator(
     def run_backward(
         dy: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], *settings: Any
     ) -> list[Tensor]:
-        dx, *grads = backward(as_planes(dy), as_planes(x), parameters, list(map(as_planes, kept)), Settings(*settings))
+        kept = [as_planes(tensor.view(torch.float32)) for tensor in kept]
+        dx, *grads = backward(as_planes(dy), as_planes(x), parameters, kept, Settings(*settings))
         return [
             dx,
             *(
@@ -91,23 +93,25 @@ def _operator(
 
 
 def _attention_outputs(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
-    words = len(parameters[2]) // blocks.attention_precision(x.shape[1], parameters[6:], s).per_word
-    return [_planes(x, x.shape[1]), _planes(x, words, margin=True), _planes(x, x.shape[1])]
+    qkv = _planes(x, len(parameters[2]), blocks.attention_precision(x.shape[1], parameters[6:], s), margin=True)
+    return [_planes(x, x.shape[1]), qkv, _planes(x, x.shape[1])]
+
+
+def _star_outputs(x: Tensor, parameters: list[Tensor], s: Settings) -> list[Tensor]:
+    return [_planes(x, x.shape[1]), _planes(x, len(parameters[2]), blocks.hidden_precision(parameters, s))]
 
 
 def _with_channels(channels: Callable[..., list[int]]) -> Callable[..., list[Tensor]]:
-    return lambda x, parameters, s: [_planes(x, count) for count in channels(x.shape[1], parameters, s)]
+    return lambda x, parameters, _: [_planes(x, count) for count in channels(x.shape[1], parameters)]
 
 
-conv = _operator(blocks.conv, blocks.conv_backward, _with_channels(lambda c, p, s: [len(p[0])]))
-attention = _operator(blocks.attention, blocks.attention_backward, _with_channels(lambda c, p, s: [c // 3]))
+conv = _operator(blocks.conv, blocks.conv_backward, _with_channels(lambda c, p: [len(p[0])]))
+attention = _operator(blocks.attention, blocks.attention_backward, _with_channels(lambda c, p: [c // 3]))
 attention_block = _operator(blocks.attention_block, blocks.attention_block_backward, _attention_outputs)
-star_block = _operator(
-    blocks.star_block, blocks.star_block_backward, _with_channels(lambda c, p, s: [c, blocks.hidden_words(p, s)])
-)
+star_block = _operator(blocks.star_block, blocks.star_block_backward, _star_outputs)
 filter_block = _operator(
-    blocks.filter_block, blocks.filter_block_backward, _with_channels(lambda c, p, s: [len(p[2])] * 2)
+    blocks.filter_block, blocks.filter_block_backward, _with_channels(lambda c, p: [len(p[2])] * 2)
 )
 local_block = _operator(
-    blocks.local_block, blocks.local_block_backward, _with_channels(lambda c, p, s: [c, *[len(p[0])] * 3])
+    blocks.local_block, blocks.local_block_backward, _with_channels(lambda c, p: [c, *[len(p[0])] * 3])
 )

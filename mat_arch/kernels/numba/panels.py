@@ -18,6 +18,7 @@ from mat_arch.kernels.numba.simd import (
     store,
     transpose,
     transpose_lanes,
+    where,
 )
 from mat_arch.kernels.numba.tiles import PIXELS, ROWS, channel, read, write
 
@@ -25,18 +26,19 @@ from mat_arch.kernels.numba.tiles import PIXELS, ROWS, channel, read, write
 OUTPUTS = 6 if REGISTERS > 6 * ROWS else 2
 
 
-class Steps(NamedTuple):
-    """The steps that depend on the precision. Those for channels take or return the ones of one word."""
+class PanelFunctions(NamedTuple):
+    """The functions that depend on the precision. The first three work on a tile of the channels that share a word."""
 
     pack_channels: Any
     unpack_channels: Any
     read_channels: Any
-    scatter: Any
+    write_panel: Any
     multiply: Any
 
 
 @cache
-def steps(precision: Precision) -> Steps:
+def functions(precision: Precision) -> PanelFunctions:
+    """Return the functions for this precision, which kernels inline."""
     per_word, pack, unpack, product = precision.per_word, precision.pack, precision.unpack, precision.matmul
 
     @step
@@ -57,13 +59,15 @@ def steps(precision: Precision) -> Steps:
         return load(at(image, (b, c, y, x)), per_word, ROWS, following, image.steps[2], mask)
 
     @step
-    def scatter(
+    def write_panel(
         panel: Any, first: int, count: int, residual: View, image: View, packed: bool, b: int, y: int, x: int, mask: Any
     ) -> None:
         """Write a panel to `count` channels of a tile: packed, or else with the `residual` added if it has channels."""
-        for word in range(count // per_word if packed else 0):
-            write(image, b, first // per_word + word, y, x, mask, pack_channels(get(panel, word, per_word, ROWS)))
-        for c in range(0 if packed else count):
+        if packed:
+            for word in range(count // per_word):
+                write(image, b, first // per_word + word, y, x, mask, pack_channels(get(panel, word, per_word, ROWS)))
+            return
+        for c in range(count):
             result = channel(panel, c)
             if residual.shape[1]:
                 result = result + read(residual, b, first + c, y, x, mask)
@@ -71,23 +75,26 @@ def steps(precision: Precision) -> Steps:
 
     @step
     def multiply(
-        rows: Any, row_step: int, present: int, panel: Any, pitch: int, tall: int, words: int, sums: Any
+        rows: Any, row_step: int, present: int, panel: Any, pitch: int, height: int, words: int, sums: Any
     ) -> Any:
         """Return sums + rows @ panel, for `OUTPUTS` rows of `words` words, of which the first `present` exist.
 
-        Each word of the panel has `tall` rows of `pitch` floats. That is `ROWS` and `LANES`, unless it has a border.
+        Each word of the panel has `height` rows of `pitch` floats. That is `ROWS` and `LANES`, unless it has a border.
         """
         for k in range(words):
-            pixels = load(panel + k * tall * pitch, 1, ROWS, 0, pitch, None)
+            pixels = load(panel + k * height * pitch, 1, ROWS, 0, pitch, None)
             sums = product(scalars(rows + k, OUTPUTS, row_step, present), pixels, sums)
         return sums
 
-    return Steps(pack_channels, unpack_channels, read_channels, scatter, multiply)
+    return PanelFunctions(pack_channels, unpack_channels, read_channels, write_panel, multiply)
 
 
 @step
 def transpose_panel(panel: Any, channels: int, rows: int, transposed: Any) -> None:
-    """Swap pixels and channels, of which each has `rows` vectors. The result is a panel for each `PIXELS` channels."""
+    """Swap the pixels and the channels of a panel that has `rows` vectors for each channel.
+
+    The result is a panel for each `PIXELS` channels. Its lanes after the last channel hold arbitrary values.
+    """
     for c in range(0, channels, LANES):
         for row in range(rows):
             square = load(panel + (c * rows + row) * LANES, LANES, 1, rows * LANES, 0, None)
@@ -106,7 +113,7 @@ def layer_norm_factors(image: View, b: int, y: int, x: int, mask: Any, eps: floa
         difference = read(image, b, c, y, x, mask) - first
         mean, square = mean + difference, square + difference * difference
     mean = mean * (1.0 / image.shape[1])
-    return first + mean, 1.0 / sqrt(square * (1.0 / image.shape[1]) - mean * mean + eps)
+    return first + mean, where(mask, 1.0 / sqrt(square * (1.0 / image.shape[1]) - mean * mean + eps), 0.0)
 
 
 @step

@@ -6,6 +6,8 @@ channels in one word, so in bf16 it is a float32 tensor with half as many channe
 
 from typing import Any, NamedTuple
 
+import torch
+
 from mat_arch.kernels.numba.functions import exp2, make_gelu, normal_tail, rough_exp2, rough_normal_tail
 from mat_arch.kernels.numba.launch import step
 from mat_arch.kernels.numba.simd import matmul, matmul_pairs, pair_columns, pair_rows, unpair_columns
@@ -16,7 +18,7 @@ class Precision(NamedTuple):
     per_word: int  # values in a word
     pack: Any  # converts a block's columns to words
     unpack: Any
-    pack_rows: Any  # converts two rows of words, so that each word runs down a column
+    pack_rows: Any  # converts two rows of words to words that each hold one channel of both rows
     matmul: Any  # multiplies blocks of words
     exp2: Any
     gelu: Any
@@ -25,7 +27,12 @@ class Precision(NamedTuple):
     def __str__(self) -> str:
         return self.name
 
-    def if_packs(self, *channels: int) -> "Precision":
+    @property
+    def saved_as(self) -> torch.dtype:
+        """The dtype under which autograd saves words, so that a hook that rounds floats leaves pairs alone."""
+        return torch.float32 if self.per_word == 1 else torch.int32
+
+    def or_fp32_if_odd(self, *channels: int) -> "Precision":
         """Return this precision if groups of so many channels fill whole words, and otherwise fp32."""
         return FP32 if any(count % self.per_word for count in channels) else self
 

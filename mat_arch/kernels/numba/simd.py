@@ -24,6 +24,7 @@ HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
 FLOAT, INT, BYTE, BIT = ir.FloatType(), ir.IntType(32), ir.IntType(8), ir.IntType(1)
 FLOATS, INTS, BITS = (ir.VectorType(element, LANES) for element in (FLOAT, INT, BIT))
+HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 FUSABLE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
 EVERY_LANE = (ir.IntType(16)(-1), INT(4))  # the arguments of an AVX-512 intrinsic for no mask and default rounding
 
@@ -414,33 +415,33 @@ matmul = _matrix_product(Emitter.fma)
 matmul_pairs = _matrix_product(_add_paired_products)  # of what `pair_columns` returns, with sums in fp32
 
 
-def _interleave(e: Emitter, a: ir.Value, b: ir.Value, half: int) -> ir.Value:
-    """Return the low (0) or high (1) halves of the lanes of `a` and `b`, as the low and high halves of new lanes."""
-    halves = [e.builder.bitcast(vector, ir.VectorType(ir.IntType(16), 2 * LANES)) for vector in (a, b)]
-    order = [2 * lane + half + 2 * LANES * source for lane in range(LANES) for source in (0, 1)]
-    return e.builder.bitcast(e.builder.shuffle_vector(*halves, ir.VectorType(INT, 2 * LANES)(order)), FLOATS)
+def _shuffle_halves(e: Emitter, a: ir.Value, b: ir.Value, low: range, high: range) -> ir.Value:
+    """Return lanes whose halves are the 16-bit elements `low` and `high` of `a` followed by `b`."""
+    order = ir.VectorType(INT, 2 * LANES)([index for two in zip(low, high, strict=True) for index in two])
+    return e.builder.bitcast(e.builder.shuffle_vector(*(e.builder.bitcast(v, HALVES) for v in (a, b)), order), FLOATS)
 
 
 @operation
 def pair_columns(_: Any, block: Any) -> Any:
-    """Round a block to bf16, and pack each two columns into the halves of one. An odd last one is packed with 0."""
+    """Round a block to bf16, and pack each two of its columns into the low and high halves of one."""
+
+    def one(e: Emitter, low: ir.Value, high: ir.Value) -> ir.Value:
+        both = e.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
+        return _shuffle_halves(e, both, both, range(LANES), range(LANES, 2 * LANES))
 
     def emit(e: Emitter, grid: Grid) -> Grid:
-        b = e.builder
-        rows = _each(lambda vector: b.add(b.bitcast(vector, INTS), INTS([0x8000] * LANES)), grid)
-        return [
-            [_interleave(e, *two, 1) for two in zip(row[::2], [*row[1::2], INTS(None)], strict=False)] for row in rows
-        ]
+        return [[one(e, *two) for two in zip(row[::2], row[1::2], strict=True)] for row in grid]
 
-    return _returning(Block(block.rows, (block.columns + 1) // 2), (block,), emit)
+    return _returning(Block(block.rows, block.columns // 2), (block,), emit)
 
 
 @operation
 def pair_rows(_: Any, block: Any) -> Any:
     """Convert two rows of paired columns to one row, in which each column pairs the two rows."""
+    halves = [(range(half, 2 * LANES, 2), range(2 * LANES + half, 4 * LANES, 2)) for half in (0, 1)]
 
     def emit(e: Emitter, grid: Grid) -> Grid:
-        return [[_interleave(e, upper, lower, half) for upper, lower in zip(*grid, strict=True) for half in (0, 1)]]
+        return [[_shuffle_halves(e, a, b, *half) for a, b in zip(*grid, strict=True) for half in halves]]
 
     return _returning(Block(1, 2 * block.columns), (block,), emit)
 
@@ -463,12 +464,6 @@ def unpair_columns(_: Any, block: Any) -> Any:
 @operation
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return _returning(_broadcast(mask, a, b), (mask, a, b), lambda e, *grids: _each(e.builder.select, *grids))
-
-
-@operation
-def all_lanes(_: Any, mask: Any) -> Any:
-    """Return whether every lane of a mask is set."""
-    return _returning(types.boolean, (mask,), Emitter.all_lanes)
 
 
 def _unary(emit: Callable[[Emitter, ir.Value], ir.Value]) -> Any:

@@ -25,9 +25,10 @@ from mat_arch.kernels.numba.tiles import ceil_div
 
 @lru_cache(64)
 def axis_table(length: int, size: int, dilation: int) -> Tensor:
-    """Return three offsets from each position of an axis, in units of the dilation, as a (3, length) tensor.
+    """Return a (3, length) table of offsets from each position of an axis, in units of the dilation.
 
-    They lead to the start of its window, and to the first and the last query whose window holds it.
+    Row 0 is the offset to the start of the position's window. Rows 1 and 2 are those to the first and the last query
+    that has the position in its window.
     """
     position = torch.arange(length, device="cpu")
     starts = window_starts(length, size, dilation, position.device)
