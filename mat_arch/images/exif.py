@@ -1,5 +1,6 @@
 """Reading EXIF data, and removing from it what identifies a place or a device."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,9 @@ TEXT_TAGS = {
     Base.Artist: ("Author", "creator", (2, 80)),
     Base.Copyright: ("Copyright", "rights", (2, 116)),
 }
+# Devices describe themselves in the title or description: in XML, JSON or key=value pairs, or with a fixed phrase.
+_DEVICE_DATA = re.compile(r'<[?a-zA-Z]|\{\s*"|\w ?=')
+_DEVICE_PHRASE = re.compile(r"\bDCIM\b|\bDSC\b|DIGITAL CAMERA|CAMERA PICTURES")
 
 
 def read_exif(image: Image.Image) -> tuple[int, bytes]:
@@ -51,10 +55,23 @@ def public_exif(content: bytes) -> bytes:
     old, new = Image.Exif(), Image.Exif()
     with suppress(Exception):
         old.load(content)
-        new.update({tag: value for tag, value in old.items() if tag in _PUBLIC_TAGS})
+        captions = Base.XPTitle, Base.ImageDescription
+        public = _PUBLIC_TAGS - {tag for tag in captions if is_from_device(content, _decode(tag, old.get(tag)))}
+        new.update({tag: value for tag, value in old.items() if tag in public})
         if details := {tag: value for tag, value in old.get_ifd(IFD.Exif).items() if tag in _PUBLIC_TAGS}:
             new[IFD.Exif] = details
     return _to_bytes(new)
+
+
+def is_from_device(content: bytes, caption: str) -> bool:
+    """Return whether a device wrote this title or description, such as "SONY DSC". `content` is the image's EXIF."""
+    exif = Image.Exif()
+    exif.load(content)
+    maker, model = (_decode(tag, exif.get(tag)) for tag in (Base.Make, Base.Model))
+    # Devices write the maker in capitals, so "Apple pie" is a caption even from an iPhone.
+    names = filter(None, (*maker.upper().split()[:1], model))
+    names_device = any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", caption) for name in names)
+    return names_device or bool(_DEVICE_DATA.search(caption) or _DEVICE_PHRASE.search(caption))
 
 
 def png_texts(content: bytes) -> dict[str, str]:
@@ -78,9 +95,8 @@ def _texts(content: bytes) -> dict[Base, str]:
 
 def _find_text(image: Image.Image, tag: Base) -> str:
     png_key, xmp_key, iptc_key = TEXT_TAGS[tag]
-    text = _decode(tag, image.getexif().get(tag)) if image.format == "TIFF" else ""
-    # In a TIFF's description, microscopes and scanners describe themselves, in XML, JSON or key=value pairs.
-    if text and not (tag == Base.ImageDescription and set(text) & set("<{=")):
+    text = _decode(tag, image.getexif().get(tag))  # This also has TIFF's tags, and the EXIF in ImageMagick's PNG text.
+    if text and not (tag == Base.ImageDescription and _DEVICE_DATA.search(text)):  # Data would be untrue of a result.
         return text
     if text := image.info.get(png_key) or dublin_core_text(image.info.get("xmp"), xmp_key):
         return text

@@ -1,15 +1,17 @@
 """`Picture`, which holds an image's pixels and metadata, and its conversion from Pillow's modes."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageSequence
 
 from mat_arch.errors import InputError
-from mat_arch.images.exif import public_exif, read_exif
+from mat_arch.images.compositing import composite_frames
+from mat_arch.images.exif import is_from_device, public_exif, read_exif
 from mat_arch.images.xmp import public_xmp, read_xmp
 
 _PNG_DEPTH_OFFSET = 24  # In the IHDR chunk, which the PNG specification puts first.
@@ -45,7 +47,7 @@ class Picture:
 
     def without_private_data(self) -> "Picture":
         """Return a copy without the metadata that may identify a place or a device."""
-        return replace(self, exif=public_exif(self.exif), xmp=public_xmp(self.xmp))
+        return replace(self, exif=public_exif(self.exif), xmp=public_xmp(self.xmp, partial(is_from_device, self.exif)))
 
     def to_pil(self) -> Image.Image:
         """Return the first frame, with the metadata in its `info`."""
@@ -111,28 +113,37 @@ def _read_pixels(image: Image.Image) -> Picture:
 
 
 def _read_animation(image: Image.Image, still: Picture) -> Picture:
-    """Return `still` with the frames and timing of `image`. Pillow applies each frame's disposal and blending."""
+    """Return `still` with the frames and timing of `image`."""
     position, frames, durations = image.tell(), [], []
-    image.seek(0)
-    (width, height), loop = image.size, image.info.get("loop")
-    first = int(image.info.get("default_image", 0))  # A PNG may begin with an image for viewers that cannot animate.
-    for index in range(first, getattr(image, "n_frames", 1)):
-        image.seek(index)
-        frames.append(to_8_bits(_read_pixels(image).pixels[:height, :width]))  # A GIF's frame may overhang.
-        durations.append(image.info.get("duration", 0))
+    is_palette = image.format == "GIF" or image.mode == "P"
+    shown = composite_frames(image, _to_rgba) if image.format in ("GIF", "PNG") else _decoded_frames(image)
+    for frame, duration in shown:
+        frames.append(np.asarray(frame))
+        durations.append(duration)
     image.seek(position)
+    loop = image.info.get("loop")
     if image.format == "GIF":  # It counts the repeats after the first run.
         loop = 1 if loop is None else loop and loop + 1
-    frames = _with_common_channels(frames, can_be_grey=image.format == "GIF" and not still.icc)
+    frames = _without_unused_channels(frames, can_be_grey=still.pixels.shape[2] < 3 or (is_palette and not still.icc))
     notice = DEPTH_NOTICE if still.pixels.dtype == np.uint16 else ""
     animation = replace(still, pixels=frames[0], later_frames=tuple(frames[1:]), notice=notice)
     return replace(animation, durations=tuple(durations), plays=loop or 0)
 
 
-def _with_common_channels(frames: list[np.ndarray], can_be_grey: bool) -> list[np.ndarray]:
-    """Give all `frames` the same channels: colour if any has it, and alpha if any is not opaque."""
-    is_grey = all(frame.shape[2] < 3 or (can_be_grey and _shows_only_greys(frame)) for frame in frames)
-    is_opaque = not any(has_alpha(frame) and frame[..., -1].min() < 255 for frame in frames)
+def _decoded_frames(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
+    """Yield each RGBA frame of a WebP or AVIF, whose decoders return complete frames, and its duration."""
+    for frame in ImageSequence.Iterator(image):
+        yield _to_rgba(frame), frame.info["duration"]
+
+
+def _to_rgba(image: Image.Image) -> Image.Image:
+    return Picture(to_8_bits(_read_pixels(image).pixels)).to_pil().convert("RGBA")
+
+
+def _without_unused_channels(frames: list[np.ndarray], can_be_grey: bool) -> list[np.ndarray]:
+    """Return RGBA `frames` without colour if none has any, and without alpha if all are opaque."""
+    is_grey = can_be_grey and all(map(_shows_only_greys, frames))
+    is_opaque = all(frame[..., -1].min() == 255 for frame in frames)
     mode = ("L" if is_grey else "RGB") + ("" if is_opaque else "A")
     for index, frame in enumerate(frames):  # In place, so that the animation is never held twice.
         frames[index] = np.atleast_3d(np.asarray(Picture(frame).to_pil().convert(mode)))

@@ -3,6 +3,7 @@
 import struct
 import zlib
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,8 @@ JPEG_QUALITY = 95
 _MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383, "PNG": 1_000_000}
 _MAX_JPEG_METADATA = 65_500  # Bytes of EXIF, and of XMP: each must fit in one segment.
 _MAX_WEBP_PLAYS = 65_535
+_MAX_PNG_DELAY = 65_535  # The largest numerator in the fraction of a second that a PNG frame lasts.
+_NO_DELAY, _BROWSER_DELAY = 10, 100  # Browsers show a frame of up to 10 ms for 100 ms.
 _PNG_HEADER = 33  # The signature and IHDR.
 _FAST_ZLIB = 3
 _PNG_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # The colour type for each number of channels.
@@ -78,8 +81,22 @@ def write_animated_png(picture: Picture, file: BinaryIO) -> None:
     for name, data in _png_chunks(picture):
         chunks.add(name, data)
     image, *later = (replace(picture, pixels=frame).to_pil() for frame in picture.frames)
-    options = {"append_images": later, "duration": list(picture.durations), "loop": picture.plays}
+    durations = [
+        each if each <= _MAX_PNG_DELAY else 1000 * min(round(each / 1000), _MAX_PNG_DELAY)
+        for each in _durations_for_joining(picture)
+    ]
+    options = {"append_images": later, "duration": durations, "loop": picture.plays}
     image.save(file, "PNG", save_all=True, pnginfo=chunks, compress_level=_FAST_ZLIB, **options, **_metadata(image))
+
+
+def _durations_for_joining(picture: Picture) -> list[float]:
+    """Return durations that play as those of `picture` do, even after an encoder has added up equal neighbours."""
+    durations = list(picture.durations)
+    for index, pair in enumerate(pairwise(picture.frames)):
+        both = durations[index : index + 2]
+        if min(both) <= _NO_DELAY and np.array_equal(*pair):
+            durations[index : index + 2] = [_BROWSER_DELAY if each <= _NO_DELAY else each for each in both]
+    return durations
 
 
 def _png_chunks(picture: Picture) -> list[tuple[bytes, bytes]]:
@@ -150,8 +167,8 @@ def _write_webp(picture: Picture, file: BinaryIO) -> None:
     options = _metadata(image) | {"exif": picture.exif.removeprefix(_EXIF_PREFIX)}
     options["xmp"] = with_toolkit(picture.xmp, picture.record)
     if later:
-        plays = min(picture.plays, _MAX_WEBP_PLAYS)
-        options |= {"save_all": True, "append_images": later, "duration": list(picture.durations), "loop": plays}
+        durations, plays = _durations_for_joining(picture), min(picture.plays, _MAX_WEBP_PLAYS)
+        options |= {"save_all": True, "append_images": later, "duration": durations, "loop": plays}
     image.save(file, "WEBP", lossless=True, exact=True, method=0, quality=0, **options)
 
 

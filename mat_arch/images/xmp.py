@@ -20,6 +20,7 @@ _PUBLIC_BY_NAMESPACE = {
     "{http://ns.useplus.org/ldf/xmp/1.0/}": "DataMining",
 }
 _PUBLIC = {namespace + name for namespace, names in _PUBLIC_BY_NAMESPACE.items() for name in names.split()}
+_CAPTIONS = _DUBLIN_CORE + "title", _DUBLIN_CORE + "description"
 # The names that start like these describe the input file alone: its size and orientation, and data attached to it.
 _OUTDATED = (
     *(_ADOBE + "tiff/1.0/}" + name for name in ("Orientation", "ImageWidth", "ImageLength")),
@@ -30,12 +31,19 @@ _OUTDATED = (
 
 def read_xmp(content: bytes | str | None) -> bytes:
     """Return XMP data without what is untrue of an upscaled image, or b"" if it is broken or has a DOCTYPE."""
-    return _select(content, lambda name: not name.startswith(_OUTDATED))
+    return _select(content, lambda name, _: not name.startswith(_OUTDATED))
 
 
-def public_xmp(content: bytes) -> bytes:
-    """Return only those XMP properties that are known to identify neither a place nor a device."""
-    return _select(content, _PUBLIC.__contains__, drop_nested=True)
+def public_xmp(content: bytes, is_from_device: Callable[[str], bool]) -> bytes:
+    """Return only those XMP properties that are known to identify neither a place nor a device.
+
+    `is_from_device` tells whether a title or description must go too.
+    """
+
+    def keep(name: str, text: str) -> bool:
+        return name in _PUBLIC and not (name in _CAPTIONS and is_from_device(text))
+
+    return _select(content, keep, drop_nested=True)
 
 
 def dublin_core_text(content: bytes | str | None, name: str) -> str:
@@ -77,8 +85,8 @@ def _empty_packet() -> Any:
     return root
 
 
-def _select(content: bytes | str | None, keep: Callable[[str], bool], drop_nested: bool = False) -> bytes:
-    """Return a new packet with the properties whose names pass `keep`, or b"" if there are none.
+def _select(content: bytes | str | None, keep: Callable[[str, str], bool], drop_nested: bool = False) -> bytes:
+    """Return a new packet with the properties whose name and text pass `keep`, or b"" if there are none.
 
     With `drop_nested`, a property keeps its text, lists and languages, and loses any fields and qualifiers.
     """
@@ -88,8 +96,8 @@ def _select(content: bytes | str | None, keep: Callable[[str], bool], drop_neste
 
     root = _empty_packet()
     for source in [description for rdf in old.iter(_RDF + "RDF") for description in rdf]:
-        attributes = {name: value for name, value in source.items() if keep(name) and not name.startswith(_RDF)}
-        elements = [element for element in source if keep(element.tag)]
+        attributes = {name: text for name, text in source.items() if keep(name, text) and not name.startswith(_RDF)}
+        elements = [element for element in source if keep(element.tag, " ".join(element.itertext()))]
         if attributes or elements:
             target = etree.SubElement(root[0], _RDF + "Description", {_RDF + "about": ""} | attributes, source.nsmap)
             target.extend(elements)

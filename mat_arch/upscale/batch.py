@@ -46,9 +46,8 @@ class Batch:
         """Each image goes through the one of `nets` whose scale suits the `size` asked for."""
         self.upscalers = {net.upscale: Upscaler(net, tile, precision) for net in nets}
         self.size, self.overwrite, self.keep_metadata = size, overwrite, keep_metadata
-        parts = (
-            [] if size.factor in self.upscalers else [repr(size).encode()]
-        )  # A network's own scale is in its config.
+        # A network's own scale is in its config.
+        parts = [] if size.factor in self.upscalers else [repr(size).encode()]
         for net in nets:
             config = getattr(net, "network_g", net.config)  # A user's own network has the first.
             parts.append(
@@ -93,6 +92,8 @@ class Batch:
             if picture.notice:
                 _print_message(job, picture.notice)
             height, width = picture.pixels.shape[:2]
+            if self.size.distorts(width, height):
+                _print_message(job, f"stretching {width} × {height}. To keep its shape, give only --width or --height.")
             upscaler = self.upscalers[self.size.network_scale(width, height, self.upscalers)]
             result = upscale_picture(picture, upscaler, self.size.of(width, height))
             held = result.pixels.nbytes * len(result.frames) * WRITE_COPIES
@@ -153,10 +154,8 @@ class Batch:
         )
 
     def _bytes_needed(self, job: Job, width: int, height: int, pixel_bytes: int, frames: int) -> int:
-        scale, copies = (
-            self.size.network_scale(width, height, self.upscalers),
-            WRITE_COPIES * (2 * len(job.targets) - 1),
-        )
+        scale = self.size.network_scale(width, height, self.upscalers)
+        copies = WRITE_COPIES * (2 * len(job.targets) - 1)  # A comparison is twice as wide as the result.
         return pixel_bytes * peak_pixels((width, height), scale, self.size.of(width, height), frames, copies)
 
     def _write(self, job: Job, picture: Picture, origin: Origin, result: Picture) -> None:

@@ -52,7 +52,7 @@ def upscale_image(
     or fp16. By default it is bf16 for 8-bit images on a CPU that has it, and otherwise fp32.
     """
     size = OutputSize(scale, width, height)
-    picture = _read_pil(image) if isinstance(image, Image.Image) else Picture(_validate_array(image))
+    picture = _read_or_raise(image) if isinstance(image, Image.Image) else Picture(_validate_array(image))
     picture = picture if keep_metadata else picture.without_private_data()
     sides = picture.pixels.shape[1], picture.pixels.shape[0]
     source = DEFAULTS[size.network_scale(*sides, DEFAULTS)] if weights is None else weights
@@ -69,6 +69,18 @@ def upscale_image(
         return _to_pil(result)
     pixels = result.pixels.astype(image.dtype, copy=False)
     return pixels[..., 0] if image.ndim == 2 else pixels
+
+
+def _read_or_raise(image: Image.Image) -> Picture:
+    """Convert `image`. Pillow decodes a file only now, so report its errors as bad input."""
+    try:
+        return _read_pil(image)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Each decoder has errors of its own.
+        raise InputError(
+            f"image's file is closed, cut off or damaged ({error!r}). Keep it open until the call, or copy it again."
+        ) from error
 
 
 def _read_pil(image: Image.Image) -> Picture:

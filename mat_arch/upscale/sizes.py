@@ -48,6 +48,11 @@ class OutputSize:
         across, down = (max(int(side * factor + 0.5), 1) for side in (width, height))
         return int(self.width or across), int(self.height or down)
 
+    def distorts(self, width: int, height: int) -> bool:
+        """Return whether the result has another aspect ratio than this input, by more than a pixel of rounding."""
+        across, down = self.of(width, height)
+        return abs(across * height - down * width) > max(width, height)
+
     def network_scale(self, width: int, height: int, scales: Collection[int]) -> int:
         """Return the smallest of `scales` that reaches the result's size for this input, or else the largest."""
         return _reaching(self._factor_for(width, height), scales)

@@ -1,5 +1,7 @@
 """Animations come out animated and lossless, with their timing."""
 
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -54,24 +56,105 @@ def test_it_plays_as_often_as_before(upscale, name, options, plays, target):
     assert Image.open(target).info["loop"] == plays
 
 
+CLEAR, RED, GREEN, BLUE, HALF_RED, PURPLE = range(6)
+COLOURS = np.array(
+    [[0, 0, 0, 0], [255, 0, 0, 255], [0, 255, 0, 255], [0, 0, 255, 255], [255, 0, 0, 128], [128, 0, 127, 255]], np.uint8
+)
+UNSPECIFIED, KEEP, ERASE, RESTORE = range(4)  # What happens to a patch after it is shown, in GIF's numbers.
+
+
+def write_gif(palette, *patches):
+    """Write one row of 4 pixels. A patch is its colours, its left edge and its disposal."""
+    content = b"GIF89a" + struct.pack("<2H3B", 4, 1, 0x81, BLUE, 0) + palette[:4, :3].tobytes()
+    for indices, left, disposal in patches:
+        options = {"duration": 40, "disposal": disposal} | ({"transparency": CLEAR} if CLEAR in indices else {})
+        patch = Image.frombytes("P", (len(indices), 1), bytes(indices))
+        content += b"".join(GifImagePlugin.getdata(patch, (left, 0), **options))
+    Path("a.gif").write_bytes(content + b";")
+    return "a.gif"
+
+
+def write_apng(palette, *patches):
+    """Write the same as a palette PNG, in which each patch is blended over the earlier ones."""
+    chunks = [b"IHDR" + struct.pack(">2I5B", 4, 1, 8, 3, 0, 0, 0), b"acTL" + struct.pack(">2I", len(patches), 0)]
+    chunks += b"PLTE" + palette[:, :3].tobytes(), b"tRNS" + palette[:, 3].tobytes()
+    for index, (indices, left, disposal) in enumerate(patches):
+        fields = max(2 * index - 1, 0), len(indices), 1, left, 0, 1, 25, max(disposal - 1, 0), 1
+        chunks.append(b"fcTL" + struct.pack(">5I2H2B", *fields))
+        chunks.append((b"fdAT" + (2 * index).to_bytes(4) if index else b"IDAT") + zlib.compress(bytes([0, *indices])))
+    body = b"".join((len(each) - 4).to_bytes(4) + each + zlib.crc32(each).to_bytes(4) for each in [*chunks, b"IEND"])
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+    return "a.png"
+
+
+@pytest.mark.parametrize("writer", [write_gif, write_apng])
+@pytest.mark.parametrize("is_grey", [False, True])
+@pytest.mark.parametrize(
+    ("patches", "expected"),
+    [
+        (
+            [([1, 1, 0, 0], 0, KEEP), ([2, 2], 1, RESTORE), ([3], 0, ERASE), ([0, 0, 2], 1, KEEP)],
+            [[1, 1, 0, 0], [1, 2, 2, 0], [3, 1, 0, 0], [0, 1, 0, 2]],
+        ),
+        ([([1, 1, 1, 1], 0, ERASE), ([0, 2, 2, 0], 0, KEEP)], [[1, 1, 1, 1], [0, 2, 2, 0]]),
+        ([([1, 1, 1, 1], 0, RESTORE), ([2], 1, KEEP)], [[1, 1, 1, 1], [0, 2, 0, 0]]),
+        (
+            [([0, 1, 1, 1], 0, ERASE), ([2], 1, UNSPECIFIED), ([3], 2, KEEP)],
+            [[0, 1, 1, 1], [0, 2, 0, 0], [0, 2, 3, 0]],
+        ),
+    ],
+    ids=["each disposal", "an opaque start", "restoring the empty canvas", "an unspecified disposal"],
+)
+def test_disposal_and_transparency_are_applied(upscale, writer, is_grey, patches, expected):
+    palette = COLOURS.copy()
+    if is_grey:  # Pillow opens a GIF with this palette in another mode.
+        palette[:, :3] = np.arange(len(palette))[:, None]
+    name = writer(palette, *patches)
+    upscale(name, "-o", "big.png")
+    upscale(name, "-o", "big.webp")
+    assert Image.open("big.png").mode == ("LA" if is_grey else "RGBA")
+    for result in Image.open("big.png"), Image.open("big.webp"), upscale_image(Image.open(name), filter_net()):
+        equal(play(result, "RGBA")[0], [doubled(palette[None, indices]) for indices in expected])
+
+
+def test_a_half_transparent_palette_colour_is_blended(upscale):
+    upscale(write_apng(COLOURS, ([BLUE, BLUE, CLEAR, CLEAR], 0, KEEP), ([HALF_RED] * 2, 1, KEEP)), "-o", "big.png")
+    equal(play(Image.open("big.png"), "RGBA")[0][1], doubled(COLOURS[None, [BLUE, PURPLE, HALF_RED, CLEAR]]))
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png", "a.webp"])
+def test_the_callers_animation_still_plays(tmp_path, name):
+    image = Image.open(write(tmp_path / name))
+    image.load()
+    upscale_image(image, filter_net())
+    equal(image.convert("RGB"), FRAMES[0])
+    equal(play(image)[0], FRAMES)
+
+
 @pytest.mark.parametrize("target", ["big.png", "big.webp"])
-def test_a_gifs_disposal_and_transparency_are_applied(upscale, target):
-    colours = np.array([[0, 0, 0, 0], [255, 0, 0, 255], [0, 255, 0, 255], [0, 0, 255, 255]], np.uint8)
-
-    def row(*indices):
-        image = Image.frombytes("P", (len(indices), 1), bytes(indices))
-        image.putpalette(colours[:, :3].tobytes())
-        return image
-
-    parts = GifImagePlugin.getheader(row(1, 1, 0, 0), info={"optimize": False, "loop": 0})[0]
-    keep, clear, restore = 1, 2, 3
-    steps = (row(1, 1, 0, 0), 0, keep), (row(2, 2), 1, restore), (row(3), 0, clear), (row(0, 0, 2), 1, keep)
-    for image, left, disposal in steps:
-        parts += GifImagePlugin.getdata(image, (left, 0), duration=40, disposal=disposal, transparency=0)
-    Path("a.gif").write_bytes(b"".join(parts) + b";")
+def test_joining_equal_frames_keeps_the_time_for_which_browsers_show_them(upscale, target):
+    content = Path(write_gif(COLOURS, *[([RED] * 4, 0, KEEP)] * 3, ([GREEN], 0, KEEP))).read_bytes()
+    Path("a.gif").write_bytes(content.replace(b"\xf9\4\4\4", b"\xf9\4\4\1", 2))  # Two last 10 ms in place of 40.
     upscale("a.gif", "-o", target)
-    expected = [1, 1, 0, 0], [1, 2, 2, 0], [3, 1, 0, 0], [0, 1, 0, 2]
-    equal(play(Image.open(target), "RGBA")[0], [doubled(colours[None, indices]) for indices in expected])
+    assert play(Image.open(target))[1] == [100 + 100 + 40, 40]
+
+
+def test_a_frame_longer_than_a_minute_fits_in_a_png(upscale):
+    upscale(write("a.webp", duration=[70_001, 50, 65_535]), "-o", "big.png")
+    assert play(Image.open("big.png"))[1] == pytest.approx([70_000, 50, 65_535])
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_function_names_a_file_that_is_closed_or_cut_off(tmp_path, name, count):
+    path = write(tmp_path / name, FRAMES[:count])
+    with Image.open(path) as closed:
+        pass
+    with pytest.raises(InputError, match="closed"):
+        upscale_image(closed, filter_net())
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match="cut off or damaged"):
+        upscale_image(Image.open(path), filter_net())
 
 
 def test_a_repeated_frame_is_computed_once(tmp_path):

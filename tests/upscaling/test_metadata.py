@@ -3,6 +3,7 @@
 import zlib
 from pathlib import Path
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
 import pytest
 import tifffile
@@ -83,6 +84,40 @@ def test_a_tiffs_description_is_kept_unless_a_device_wrote_it(upscale, descripti
     tifffile.imwrite("a.tif", noise(4, 4), description=description, metadata=None)
     upscale("a.tif", "-o", "big.tif")
     assert Image.open("big.tif").getexif().get(Base.ImageDescription) == (description if is_kept else None)
+
+
+@pytest.mark.parametrize("field", ["description", "title", "xmp"])
+@pytest.mark.parametrize(
+    ("caption", "is_kept"),
+    [
+        *((text, False) for text in ("SONY DSC", "OLYMPUS DIGITAL CAMERA", r"DCIM\100GOPRO\GOPR0042.JPG")),
+        *((text, False) for text in ("APPLE", "Shot on iPhone 15", '{"Latitude": 48.1}', "serial=7; lat=48.1")),
+        *((text, True) for text in ("Apple pie", "We <3 {this} cat")),
+    ],
+)
+def test_a_caption_that_a_device_wrote_is_dropped(field, caption, is_kept):
+    image, exif = IMAGE.copy(), Image.Exif()
+    exif.update({Base.Make: "Apple Inc.", Base.Model: "iPhone 15"})
+    if field == "xmp":
+        image.info["xmp"] = XMP.replace(TITLE.encode(), escape(caption).encode())
+    elif field == "title":
+        exif[Base.XPTitle] = caption.encode("utf-16-le")
+    else:
+        exif[Base.ImageDescription] = caption
+    image.info["exif"] = exif.tobytes()
+    for keep in False, True:
+        info = upscale_image(image, filter_net(), keep_metadata=keep).info
+        stored = (info.get("exif", b"").replace(b"\0", b"") + info.get("xmp", b"")).decode("latin-1")
+        assert (caption in stored) == (is_kept or keep)
+
+
+def test_the_author_is_found_in_the_exif_that_imagemagick_puts_in_png_text(upscale):
+    exif, text = Image.Exif(), PngImagePlugin.PngInfo()
+    exif.update({Base.Artist: "Ann", Base.Model: "SECRET"})
+    text.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes()):8}\n{exif.tobytes().hex()}\n")
+    IMAGE.save("a.png", pnginfo=text)
+    upscale("a.png", "-o", "big.png")
+    assert dict(Image.open("big.png").getexif()) == {Base.Artist: "Ann"}
 
 
 @pytest.mark.parametrize("flags", [(), ("--keep-metadata",)])

@@ -48,6 +48,15 @@ def test_the_width_is_that_of_the_upright_image_and_both_sides_stretch(upscale):
     np.testing.assert_array_equal(Image.open("wide.png"), lanczos(upright, (30, 5)))
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_stretched"),
+    [("--width 20 --height 20", True), ("--width 15 --height 10", False), ("--height 3", False)],
+)
+def test_stretching_is_reported(upscale, flags, is_stretched):
+    Image.fromarray(noise(7, 10)).save("a.png")
+    assert ("a.png: stretching 10 × 7" in upscale("a.png", "-o", "big.png", *flags.split())) == is_stretched
+
+
 @pytest.mark.parametrize(("dtype", "peak"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 1)])
 @pytest.mark.parametrize("width", [18, 60])
 def test_resizing_keeps_the_type_the_range_and_flat_alpha(dtype, peak, width):
