@@ -11,8 +11,8 @@ def _entry_point(name: str):
 
         `options` are constructor arguments, such as `backend` and `self_ensemble`.
         """
-        net = load(weights.NAMES[name], **options)
-        return net if pretrained else MAT(**net.config | options)
+        file = weights.NAMES[name]
+        return load(file, **options) if pretrained else MAT(**load(file).config | options)
 
     return build
 

@@ -183,4 +183,6 @@ def test_torch_hub_builds_untrained_networks():
         torch.hub.load(str(ROOT), "MAT_light_x3", source="local", pretrained=p) for p in (True, False)
     )
     assert untrained.config == trained.config and not torch.equal(untrained.fea_conv.weight, trained.fea_conv.weight)
+    shallow = torch.hub.load(str(ROOT), "MAT_light_x3", source="local", pretrained=False, num_block=1)
+    assert shallow.config == trained.config | {"num_block": 1}
     assert torch.hub.load(str(ROOT), "MAT", source="local", **TINY).config.items() >= TINY.items()
