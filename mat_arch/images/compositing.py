@@ -43,7 +43,7 @@ def composite_frames(animation: Image.Image, to_rgba: ToRGBA) -> Iterator[tuple[
 
 def _reopen(image: Any) -> Image.Image:
     """Return a second image of the same file, whose decoder may be changed without harm to the caller's."""
-    image.seek(1)
+    image.seek(min(image.tell() + 1, image.n_frames - 1))  # Pillow before 13.1 cannot rewind from a loaded PNG frame.
     image.seek(0)  # Rewinding sets `fp` again, after loading has cleared it.
     image.fp.seek(0)
     return Image.open(io.BytesIO(image.fp.read()), formats=[image.format])

@@ -4,6 +4,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import GifImagePlugin, Image, ImageSequence
@@ -185,8 +186,9 @@ def test_an_avif_is_animated_too(upscale):
 
 
 def test_16_bits_are_rounded_with_a_notice(upscale):
-    greys = [frame[..., 0] for frame in FRAMES]
-    assert "using 8 bits" in upscale(write("a.png", [grey * np.uint16(257) for grey in greys]), "-o", "big.png")
+    greys = np.array(FRAMES)[..., 0]
+    Path("a.png").write_bytes(imagecodecs.apng_encode(greys * np.uint16(257), photometric=0))
+    assert "using 8 bits" in upscale("a.png", "-o", "big.png")
     equal(play(Image.open("big.png"), "L")[0], [doubled(grey) for grey in greys])
 
 
