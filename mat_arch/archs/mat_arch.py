@@ -8,11 +8,12 @@ or hook. Equation and figure numbers are the paper's. MIT licence.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,9 @@ from torch.nn import functional as F
 RGB_MEAN = (0.4488, 0.4371, 0.4040)  # The mean colour of DIV2K.
 MIN_SIDE = 64  # Smaller inputs are padded to the training patch's size, which the published dilations span.
 TILE = 4  # Queries along each side of an attention tile. Larger tiles gather fewer keys, but mask more logits.
-CHUNK_LOGITS = 1 << 22  # Attention logits computed at once, which bounds the memory.
+CPU_CHUNK = 1 << 20  # Attention logits computed at once on a CPU, where they should stay in the cache.
+CHUNK = 1 << 25  # The same on other devices, where each operation costs a launch. This only bounds the memory.
+PASS = threading.local()  # What the blocks share during one pass through the network.
 
 
 # The network
@@ -236,29 +239,32 @@ class MAT(nn.Module):
         self.upsampler = build_upsampler(upsampler, num_feat, num_out_ch, self.upscale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() != 4 or x.shape[1] != self.config["num_in_ch"] or x.shape[2] == 0 or x.shape[3] == 0:
-            raise ValueError(f"MAT takes (batch, {self.config['num_in_ch']}, height, width), not {tuple(x.shape)}")
+        channels = self.config["num_in_ch"]
+        if not torch.jit.is_tracing() and (x.dim() != 4 or x.shape[1] != channels or 0 in x.shape[2:]):
+            raise ValueError(f"MAT takes (batch, {channels}, height, width), not {tuple(x.shape)}")
         return self.ensemble(x) if self.self_ensemble and not self.training else self.restore(x)
 
     def restore(self, x: Tensor) -> Tensor:
         """Upscale `x` with one pass through the network (Figure 2)."""
         height, width = x.shape[2:]
         x = reflect_pad(reflect_pad(x, 2, self.min_side), 3, self.min_side)
-        x = ((x - self.mean) * self.img_range).contiguous(memory_format=torch.channels_last)
+        x = ((x - self.mean) * self.img_range).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # channels last
         with without_autocast(x.device):
             x = self.ops.chain(x, self.fea_conv)
-        x = self.ops.chain(self.ops.chain(x, self.body), self.conv_afterbody, residual=x)
+        with nullcontext() if is_dynamo_compiling() else sharing_tiles():
+            x = self.ops.chain(self.ops.chain(x, self.body), self.conv_afterbody, residual=x)
         with without_autocast(x.device):
             x = self.ops.chain(x.to(self.mean.dtype), self.upsampler)
-        x = x.narrow(2, 0, height * self.upscale).narrow(3, 0, width * self.upscale)
+        x = crop(crop(x, 2, height * self.upscale), 3, width * self.upscale)
         return torch.add(self.mean, x, alpha=1 / self.img_range).contiguous()
 
     def ensemble(self, x: Tensor) -> Tensor:
         """Upscale `x` as MAT+ does: average the results over its 8 flips and transposes."""
         total: Any = 0
         for axes in ([], [2], [3], [2, 3]):
-            flipped = x.flip(axes)
-            total = total + (self.restore(flipped) + self.restore(flipped.mT).mT).flip(axes)
+            flipped = x.flip(axes) if axes else x
+            pair = self.restore(flipped) + self.restore(flipped.transpose(2, 3)).transpose(2, 3)
+            total = total + (pair.flip(axes) if axes else pair)
         return total / 8
 
     def describe(self) -> dict[str, Any]:
@@ -293,16 +299,32 @@ def build_upsampler(kind: str, channels: int, outputs: int, scale: int) -> nn.Se
 def reflect_pad(x: Tensor, dim: int, target: int) -> Tensor:
     """Pad the end of dimension `dim` by reflection, repeatedly if necessary, until it has `target` entries."""
     length = x.shape[dim]
-    if isinstance(length, int) and length >= target:
+    if not is_recording() and length >= target:
         return x
-    position = torch.arange(target if isinstance(length, int) else torch.sym_max(length, target), device=x.device)
+    longer: Any = torch.clamp if isinstance(length, Tensor) else getattr(torch, "sym_max", max)  # max, in a graph too
+    position = torch.arange(longer(length, target), device=x.device)
     period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
     return x.index_select(dim, torch.minimum(position % period, period - position % period))
+
+
+def crop(x: Tensor, dim: int, length: int) -> Tensor:
+    """Keep the first `length` entries of dimension `dim`. An exporter would tie a slice to its example's size."""
+    return x.index_select(dim, torch.arange(length, device=x.device)) if is_recording() else x.narrow(dim, 0, length)
 
 
 def without_autocast(device: torch.device) -> Any:
     """Return a context that turns autocast off, because bf16 can barely hold the 8 bits of a pixel value."""
     return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
+
+
+def is_recording() -> bool:
+    """Return whether `jit.trace`, `compile` or an exporter is recording a graph, which must hold at other sizes."""
+    return torch.jit.is_tracing() or is_compiling()
+
+
+is_compiling, is_dynamo_compiling = (  # torch 2.3 added these
+    getattr(getattr(torch, "compiler", None), name, lambda: False) for name in ("is_compiling", "is_dynamo_compiling")
+)
 
 
 # Attention, and the operations that a back end can replace
@@ -321,61 +343,109 @@ def window_starts(length: int, size: int, dilation: int, device: torch.device | 
 
 
 def axis_tiles(length: int, size: int, dilation: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Cut each sub-grid of an axis into tiles of queries, each with the union of its queries' windows.
+    """Cut each sub-grid of an axis into tiles of queries, each with a span of keys that holds all their windows.
 
-    Returns the queries (tiles, TILE), the keys (tiles, union), each pair's place in the bias table or one past its end
-    if the key is outside the query's window (tiles, TILE, union), and where each position is among the queries.
+    Returns the queries (tiles, TILE), the keys (tiles, span), each query's kind (tiles, TILE), and where each position
+    is among the queries. A kind numbers the window's place in the span together with the query's place in the window.
     """
-    starts = window_starts(length, size, dilation, device)
     tile = torch.arange((length + TILE * dilation - 1) // (TILE * dilation) * dilation, device=device)[:, None]
-    queries = (tile // dilation * TILE + torch.arange(TILE, device=device)) * dilation + tile % dilation
-    queries = queries + ((length - 1 - queries) // dilation).clamp(max=0) * dilation  # spare places repeat the last
-    keys = starts[queries[:, :1]] + torch.arange(TILE + size - 1, device=device) * dilation
-    into_window = keys[:, None] - starts[queries][:, :, None]
-    offsets = (keys[:, None] - queries[:, :, None]) // dilation + size - 1
-    offsets = offsets.masked_fill((into_window < 0) | (into_window >= size * dilation), 2 * size - 1)
+    grid, steps = tile % dilation, torch.arange(TILE + size - 1, device=device) * dilation
+    last = length - 1 - (length - 1 - grid) % dilation  # A tile that hangs over the border repeats this position.
+    queries = torch.minimum((tile - grid) * TILE + grid + steps[:TILE], last)
+    starts = window_starts(length, size, dilation, device)[queries]
+    keys = torch.minimum(starts[:, :1] + steps, last)
+    kinds = ((starts - starts[:, :1]) * size + queries - starts) // dilation
     position = torch.arange(length, device=device)
     places = (position // (TILE * dilation) * dilation + position % dilation) * TILE + position // dilation % TILE
-    return queries, keys.masked_fill(keys >= length, 0), offsets, places
+    return queries, keys, kinds, places
 
 
-def regional_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, size: int, dilation: int) -> Tensor:
+class Tiles(NamedTuple):
+    """The indices that attention gathers by. A vector is one head's q, k or v at one pixel."""
+
+    queries: Tensor  # (tile rows, B × heads, tile columns, TILE, TILE): the vectors of each tile's queries
+    strips: Tensor  # (tile rows, B × heads, W, span): for each column, the vectors in the tile row's span
+    spans: Tensor  # (tile rows, B × heads, tile columns, span): the strips that make up each tile's keys
+    kinds: Tensor  # As `queries`: the mask that each query takes
+    offsets: Tensor  # (kinds × span): each key's place along an axis of the bias table, or past it outside the window
+    places: Tensor  # (B, H, W, heads): where each vector is among the queries
+
+
+def plan_tiles(shape: Sequence[int], size: int, dilation: int, device: torch.device) -> Tiles:
+    """Return the tiles for vectors of the shape (B, H, W, heads)."""
+
+    def arange(count: int) -> Tensor:
+        return torch.arange(count, device=device)
+
+    def outer_sum(y: Tensor, planes: Tensor, x: Tensor) -> Tensor:
+        return y[:, None, None, :, None] + (planes[:, None, None, None] + x[:, None])
+
+    batch, height, width, heads = shape
+    query_y, key_y, kind_y, place_y = axis_tiles(height, size, dilation, device)
+    query_x, key_x, kind_x, place_x = axis_tiles(width, size, dilation, device)
+    plane, kinds = arange(batch * heads), TILE * size
+    head = plane % heads
+    corner = (plane - head) * (height * width) + head  # Each plane's first vector.
+    kind = (
+        arange(kinds)[:, None] + place_y[0]
+    )  # Plus 0, or exporters would store the masks, which outweigh the network.
+    key = arange(TILE + size - 1) - kind // size  # Counted from the window's start.
+    first_tile = (place_y[:, None, None] // TILE * (batch * heads) + plane.reshape(-1, 1, 1, heads)) * query_x.shape[0]
+    tile, y, x = first_tile + place_x[:, None] // TILE, place_y[:, None, None] % TILE, place_x[:, None] % TILE
+    return Tiles(
+        queries=outer_sum(query_y * (width * heads), corner, query_x * heads),
+        strips=outer_sum(key_y * (width * heads), corner, arange(width)[:, None] * heads)[..., 0],
+        spans=(arange(query_y.shape[0])[:, None] * (batch * heads) + plane)[..., None, None] * width + key_x,
+        kinds=outer_sum(kind_y * kinds, head * kinds**2, kind_x),
+        offsets=(key - kind % size + size - 1).masked_fill((key < 0) | (key >= size), 2 * size - 1).flatten(),
+        places=(tile * TILE + y) * TILE + x,
+    )
+
+
+def take(x: Tensor, index: Tensor, *shape: int) -> Tensor:
+    """Gather rows of the matrix `x`, and return them as (-1, *shape)."""
+    return x.index_select(0, index.reshape(-1)).reshape(-1, *shape)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, masks: Tensor, spans: Tensor, queries: Tensor, strips: Tensor, kinds: Tensor
+) -> Tensor:
+    """Return (queries, head_dim) for some tile rows. Keys are gathered in two steps, the larger in long runs."""
+    dim, span = q.shape[1], strips.shape[-1]
+    k, v = (take(take(x, strips, span * dim), spans, span**2, dim).transpose(1, 2) for x in (k, v))
+    weights = torch.baddbmm(take(masks, kinds, TILE**2, span**2), take(q, queries, TILE**2, dim), k).softmax(2)
+    return (v @ weights.transpose(1, 2)).transpose(1, 2).reshape(-1, dim)  # BLAS is slow if the result is narrow
+
+
+def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, masks: Tensor, tiles: Tiles) -> Tensor:
+    """Call `attend` on a few tile rows at a time, or on all of them in a graph, whose length cannot follow the image."""
+    by_row, limit = (tiles.queries, tiles.strips, tiles.kinds), CPU_CHUNK if q.device.type == "cpu" else CHUNK
+    if is_recording() or tiles.queries.numel() * masks.shape[1] <= limit:
+        return attend(q, k, v, masks, tiles.spans, *by_row)
+    step = max(1, limit // (tiles.queries[0].numel() * masks.shape[1]))
+    if q.requires_grad:  # Each chunk's backward pass fills a gradient for the whole image.
+        step = max(step, len(tiles.queries) // 8)
+    chunks = zip(*(index.split(step) for index in by_row))  # noqa: B905 (Python 3.8)
+    return torch.cat([attend(q, k, v, masks, tiles.spans[: len(chunk[0])], *chunk) for chunk in chunks])
+
+
+def regional_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, size: int, dilation: int, loop: Any = None
+) -> Tensor:
     """Compute regional attention (Eq. 2), or with a dilation sparse global attention (Eq. 4), in square windows.
 
-    A window has `size` keys along each side. `q`, `k`, `v` and the result are (B, H, W, heads, head_dim), and `bias` is
-    (heads, 2 size − 1, 2 size − 1).
+    A window has `size` keys along each side. `q` (already scaled), `k`, `v` and the result are (B, H, W, heads,
+    head_dim), and `bias` is (heads, 2 size − 1, 2 size − 1). `loop` takes the place of `attend_in_chunks`.
     """
-    batch, height, width, heads, dim = q.shape
-    query_rows, key_rows, row_offsets, row_places = axis_tiles(height, size, dilation, q.device)
-    query_columns, key_columns, column_offsets, column_places = axis_tiles(width, size, dilation, q.device)
-    union = TILE + size - 1
-
+    heads, dim = q.shape[3:]
+    tiles = shared_tiles(q.shape[:4], size, dilation, q.device)
     table = q.new_zeros(heads, 2 * size - 1, 2 * size - 1) if bias is None else bias.to(q.dtype)
-    table = F.pad(table, (0, 1, 0, 1), value=-torch.inf)[:, :, column_offsets]
-
-    def gather(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        x = x.index_select(1, rows.flatten()).index_select(2, columns.flatten())
-        x = x.reshape(batch, *rows.shape, *columns.shape, heads, dim)
-        return x.permute(0, 1, 3, 5, 2, 4, 6).flatten(4, 5).flatten(1, 3)
-
-    def attend(band: slice) -> Tensor:
-        mask = table.index_select(1, row_offsets[band].flatten())
-        mask = mask.reshape(heads, -1, TILE, union, *column_offsets.shape).permute(1, 4, 0, 2, 5, 3, 6)
-        y = F.scaled_dot_product_attention(
-            gather(q, query_rows[band], query_columns),
-            gather(k, key_rows[band], key_columns),
-            gather(v, key_rows[band], key_columns),
-            mask.reshape(1, -1, TILE**2, union**2),
-        )
-        y = y.reshape(batch, query_rows[band].shape[0], query_columns.shape[0], heads, TILE, TILE, dim)
-        return y.permute(0, 1, 4, 2, 5, 3, 6).flatten(3, 4).flatten(1, 2)
-
-    if isinstance(height, int):
-        step = max(1, CHUNK_LOGITS // (max(batch, 1) * heads * width * TILE * union**2))
-        y = torch.cat([attend(slice(top, top + step)) for top in range(0, len(query_rows), step)], dim=1)
-    else:  # being exported: a graph cannot hold a loop whose length depends on the image
-        y = attend(slice(None))
-    return y.index_select(1, row_places).index_select(2, column_places)
+    # For each head and kind of query: the biases of a tile's keys, column by column, and −∞ outside the window.
+    span, offsets = TILE + size - 1, tiles.offsets
+    masks = F.pad(table, (0, 1, 0, 1), value=-math.inf).index_select(1, offsets).reshape(-1, span, 2 * size)
+    masks = masks.transpose(1, 2).index_select(1, offsets).reshape(-1, span**2)
+    y = (loop or attend_in_chunks)(q.reshape(-1, dim), k.reshape(-1, dim), v.reshape(-1, dim), masks, tiles)
+    return take(y, tiles.places, dim).reshape(q.shape)
 
 
 def multi_range_attention(
@@ -386,14 +456,32 @@ def multi_range_attention(
     `qkv` is (B, H, W, 3C), ordered [window size][q, k, v][head][head_dim]. `biases` has a table for each window size,
     or is empty.
     """
-    dim = qkv.shape[-1] // (3 * heads)
-    ranges = qkv.reshape(*qkv.shape[:3], len(sizes), 3, heads // len(sizes), dim)
+    parts = qkv.reshape(*qkv.shape[:3], 3 * heads, qkv.shape[3] // (3 * heads)).split(heads // len(sizes), dim=3)
     results = []
     for i, size in enumerate(sizes):
-        q, k, v = ranges[:, :, :, i].unbind(3)
-        q = q * (scale * dim**0.5)  # the attention call divides by √dim
-        results.append(regional_attention(q, k, v, biases[i] if biases else None, size, dilations[i]))
+        q, k, v = parts[3 * i : 3 * i + 3]
+        results.append(regional_attention(q * scale, k, v, biases[i] if biases else None, size, dilations[i]))
     return torch.cat(results, dim=3).flatten(3)
+
+
+def shared_tiles(*arguments: Any) -> Tiles:
+    """Return `plan_tiles(*arguments)`, which is computed once for all the blocks in `sharing_tiles`."""
+    if is_dynamo_compiling() or getattr(PASS, "tiles", None) is None:
+        return plan_tiles(*arguments)
+    key = str(arguments)  # Symbolic sizes have no hash.
+    if key not in PASS.tiles:
+        PASS.tiles[key] = plan_tiles(*arguments)
+    return PASS.tiles[key]
+
+
+@contextmanager
+def sharing_tiles() -> Iterator[None]:
+    """Keep tiles for one pass through the network. Kept longer, they would leak between traces and CUDA graphs."""
+    PASS.tiles = {}
+    try:
+        yield
+    finally:
+        PASS.tiles = None
 
 
 class Operations:
@@ -408,15 +496,6 @@ class Operations:
         for layer in layers:
             x = layer(x)
         return x if residual is None else residual + x
-
-
-def dot_product_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """Stand in for `scaled_dot_product_attention`, which torch 1 lacks."""
-    return (q @ k.mT * q.shape[-1] ** -0.5 + mask).softmax(-1) @ v
-
-
-if not hasattr(F, "scaled_dot_product_attention"):  # torch 1
-    F = SimpleNamespace(**vars(F), scaled_dot_product_attention=dot_product_attention)  # type: ignore[assignment]
 
 
 # Validation and registration

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mat_arch import MAT
 from mat_arch.archs import mat_arch as arch
@@ -46,7 +47,7 @@ def test_back_ends_agree_with_a_loop_over_pixels(seed):
     ("height", "width", "size", "dilation"), [(91, 5, 3, 1), (170, 7, 3, 2), (4, 5, 1, 2), (57, 60, 3, 19)]
 )
 def test_tall_images_a_window_of_one_and_dilations_wider_than_a_vector(height, width, size, dilation, monkeypatch):
-    monkeypatch.setattr(arch, "CHUNK_LOGITS", 10_000)
+    monkeypatch.setattr(arch, "CPU_CHUNK", 10_000)
     torch.manual_seed(0)
     arguments = (
         torch.randn(1, height, width, 30),
@@ -76,6 +77,67 @@ def test_a_pixel_depends_on_exactly_its_window(backend):
     BACKENDS[backend](qkv, [], [3], [4], 1, 0.3)[0, 1, 9].sum().backward()
     seen = qkv.grad[0].abs().sum(2).nonzero().tolist()
     assert seen == [[y, x] for y in (1, 5, 9) for x in (5, 9, 13)]
+
+
+def in_blocks(position, length, size):
+    return min(position // size * size, length - size)
+
+
+@pytest.mark.parametrize(
+    ("start", "tile"),
+    [(lambda p, n, size: min(p, n - size), 4), (lambda p, n, size: max(p - size + 1, 0), 4), (in_blocks, 1)],
+)
+def test_the_plain_attention_follows_another_window_rule(start, tile, monkeypatch):
+    """The windows lie after their query, before it, or in fixed blocks."""
+
+    def window(position, length, size, dilation):
+        grid = range(position % dilation, length, dilation)
+        first = start(position // dilation, len(grid), size)
+        return torch.tensor(grid[first : first + size]), torch.arange(first, first + size) - position // dilation
+
+    def window_starts(length, size, dilation, device):
+        return torch.stack([window(position, length, size, dilation)[0][0] for position in range(length)])
+
+    monkeypatch.setattr(brute_force, "window", window)
+    monkeypatch.setattr(arch, "window_starts", window_starts)
+    monkeypatch.setattr(arch, "TILE", tile)
+    torch.manual_seed(0)
+    arguments = (torch.randn(2, 11, 23, 24), [torch.randn(2, 9, 9)], [5], [2], 2, 0.3)
+    assert error(arch.multi_range_attention(*arguments), brute_force.attention(*arguments)) < 5e-6
+
+
+def test_gradients_are_the_same_in_chunks(monkeypatch):
+    torch.manual_seed(0)
+    arguments = (arch.multi_range_attention, torch.randn(2, 75, 9, 24), [torch.randn(2, 5, 5)], [3], [2], 2, 0.3)
+    whole = differentiate(*arguments)
+    monkeypatch.setattr(arch, "CPU_CHUNK", 1)
+    assert_agree(differentiate(*arguments), whole, output=1e-6, grad=5e-6)
+
+
+def test_off_the_cpu_the_plain_path_takes_under_2000_operations():
+    """Every operation that is not a view costs a launch on a GPU."""
+    launches = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if not operation.is_view and operation is not torch.ops.aten._unsafe_view.default:
+                launches.append(operation)
+            return operation(*args, **kwargs or {})
+
+    net, x = MAT(backend="torch").to("meta"), torch.empty(1, 3, 180, 320, device="meta")
+    with torch.no_grad(), Counting():
+        net(x)
+    assert 1000 < len(launches) < 2000
+
+
+def test_blocks_that_work_at_another_size_get_their_own_tiles():
+    net, x = lively("torch", depth=4), image(1, 3, 64, 70)
+    net.body[0].mabs[2].register_forward_pre_hook(lambda _, inputs: inputs[0].transpose(1, 2))
+    net.body[0].mabs[2].register_forward_hook(lambda _, inputs, y: y.transpose(1, 2))
+    seen = []
+    with net.body.register_forward_hook(lambda _, inputs, y: seen.extend([*inputs, y])):
+        net(x)
+    assert torch.equal(seen[1], net.body(seen[0]))  # Called alone, the body shares nothing.
 
 
 def test_the_window_rule_is_nattens():

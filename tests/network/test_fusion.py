@@ -218,7 +218,7 @@ def test_another_spelling_of_the_same_stays_fused_and_silent(old, new, tmp_path)
         (F, "gelu", lambda x, **_: x.relu()),
         (F, "silu", lambda x, **_: 5 * x),
         (F, "layer_norm", lambda x, *_: x),
-        (F, "scaled_dot_product_attention", lambda q, *_: q),
+        (torch, "baddbmm", lambda mask, q, k: mask),
         (torch, "sigmoid", torch.tanh),
     ],
 )
@@ -236,7 +236,7 @@ def test_a_function_rebound_after_the_first_call_takes_effect_until_it_is_restor
     ("old", "new"),
     [
         ("F.gelu(gate) * value", "F.gelu((gate + gate.detach()) / 2) * value"),
-        ("gather(k, ", "gather(k.detach(), "),
+        ("k.reshape(-1, dim)", "k.detach().reshape(-1, dim)"),
         ("return x + self.net(x)", "with torch.no_grad():\n            y = self.net(x)\n        return x + y"),
     ],
 )
@@ -265,7 +265,7 @@ def test_an_edit_that_only_the_published_windows_show_takes_effect(old, new, tmp
 
 
 def test_a_setting_that_attention_reads_takes_effect_when_it_changes(tmp_path):
-    cls = edited_copy(tmp_path, "q = q * (scale", "q = MAT.gain * q * (scale")
+    cls = edited_copy(tmp_path, "(q * scale,", "(MAT.gain * q * scale,")
     cls.gain, fast, plain = 1, lively("auto", cls), lively("torch", cls)
     before, cls.gain = fast(X), 5
     assert error(plain(X), before) > 1e-4 and torch.equal(fast(X), plain(X))
