@@ -33,10 +33,11 @@ def in_tmp_path(tmp_path, monkeypatch):
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="ONNX export needs torch 2.8")
 def test_one_onnx_file_of_standard_operators_serves_every_size():
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    net = checkpoint("a.pth", depth=3)
+    net = checkpoint("a.pth", depth=3, dw_sizes=[1, 3, 7], qkv_bias=False)
     main(["a.pth", "-o", "a.onnx"])
     model = onnx.load("a.onnx")
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    assert sum(node.op_type == "Loop" for node in model.graph.node) == 6  # They bound the attention's memory.
     assert b".py" not in Path("a.onnx").read_bytes()  # no installation paths
     session = runtime.InferenceSession("a.onnx")
     assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]

@@ -1,7 +1,7 @@
 """Exporting the network as one ONNX graph of standard operators, for any batch size, height and width.
 
-torch's exporter is slow on the attention's index arithmetic. So the network is traced with a placeholder for each
-attention, each distinct attention is traced once, and ONNX's inliner puts them together.
+Attention runs in a `Loop` over rows of tiles, which keeps its logits in the cache and bounds its memory. torch has no
+public way to export a loop, so the network is traced with a placeholder for each, and the loop's body is traced apart.
 """
 
 import json
@@ -9,56 +9,50 @@ import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.inliner
 import onnxscript  # noqa: F401 (torch's exporter needs it: fail early if it is missing)
 import torch
+from onnx import TensorProto
+from onnx.helper import make_function, make_graph, make_node, make_tensor, make_tensor_value_info
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
-from mat_arch.archs.mat_arch import MA, MAT, multi_range_attention
+from mat_arch.archs.mat_arch import MAT, TILE, Tiles, attend
+from mat_arch.export.layers import rearrange
 from mat_arch.utils.files import atomic_write
 from mat_arch.weights.checkpoints import METADATA_KEY
 
 OPSET = 18  # The oldest that torch's exporter writes.
 DOMAIN = "mat_arch"  # The ONNX domain of the placeholders. None is left in the file.
+# The arguments of `attend`: those that all rows of tiles share, and those that have an entry for each row.
+SHARED, BY_ROW = ["q", "k", "v", "masks", "spans"], ["queries", "strips", "kinds"]
 
 
-class Attention(nn.Module):
-    """Calls `multi_range_attention` with its non-tensor arguments fixed."""
+class Attend(nn.Module):
+    """The arch file's `attend` as a module, which the exporter needs."""
 
-    def __init__(self, settings: Sequence[Any]) -> None:
-        super().__init__()
-        self.settings = settings
-
-    def forward(self, qkv: Tensor, biases: list[Tensor]) -> Tensor:
-        return multi_range_attention(qkv, biases, *self.settings)
+    def forward(self, *arguments: Tensor) -> Tensor:
+        return attend(*arguments)
 
 
 def write_onnx(net: MAT, path: Path) -> None:
-    """Write `net`, which must use the torch back end, to `path`. This replaces its attention, so do not reuse it."""
-    distinct: list[tuple[Any, ...]] = []
+    """Write `net`, which must use the torch back end, to `path`. This replaces its layers, so do not reuse it."""
+    loops: dict[str, tuple[int, int]] = {}
 
-    def placeholder(qkv: Tensor, biases: list[Tensor], *settings: Any) -> Tensor:
-        if settings not in distinct:
-            distinct.append(settings)
-        name = f"{DOMAIN}::attention{distinct.index(settings)}"
-        return symbolic(name, [qkv, *biases], dtype=qkv.dtype, shape=(*qkv.shape[:3], qkv.shape[3] // 3), version=1)
+    def placeholder(q: Tensor, k: Tensor, v: Tensor, masks: Tensor, tiles: Tiles) -> Tensor:
+        head_dim, span = q.shape[1], tiles.strips.shape[-1]
+        name, shape = f"loop_{head_dim}_{span}", (tiles.queries.numel(), head_dim)
+        loops[name] = head_dim, span
+        indices = tiles.spans[0].flatten(), tiles.queries.flatten(1), tiles.strips.flatten(1, 2), tiles.kinds.flatten(1)
+        inputs = [q, k, v, masks, *(index.int() for index in indices)]  # They live for the whole pass.
+        return symbolic(f"{DOMAIN}::{name}", inputs, dtype=q.dtype, shape=shape, version=1)
 
-    net.ops.attention = placeholder
+    rearrange(net, placeholder)
     height, width = net.min_side + 19, net.min_side + 37  # Unequal, or the tracer would take them for one size.
-    model = _trace(net, (torch.zeros(2, net.config["num_in_ch"], height, width),), (0, 2, 3))
-
-    biases = next(
-        ([*module.rpb] for module in net.modules() if isinstance(module, MA)), []
-    )  # A variant may have no MA.
-    example = torch.zeros(2, height, width, 3 * net.config["num_feat"]), [table.detach() for table in biases]
-    for index, settings in enumerate(distinct):
-        model.functions.append(
-            _graph_to_onnx_function(_trace(Attention(settings), example, (0, 1, 2)), f"attention{index}")
-        )
+    model = _trace(net, {"input": torch.zeros(2, net.config["num_in_ch"], height, width)}, (0, 2, 3))
+    model.functions.extend(_loop_over_rows(name, *sizes) for name, sizes in loops.items())
     model = onnx.inliner.inline_local_functions(model)
     _set_metadata(model, net)
     onnx.checker.check_model(model)
@@ -66,15 +60,45 @@ def write_onnx(net: MAT, path: Path) -> None:
         file.write(model.SerializeToString())
 
 
-def _trace(module: nn.Module, example: tuple[Any, ...], axes: Sequence[int]) -> onnx.ModelProto:
-    """Export `module` to ONNX, with `axes` of its first argument dynamic."""
+def _loop_over_rows(name: str, head_dim: int, span: int) -> onnx.FunctionProto:
+    """Return the ONNX function `name`, which calls `attend` on each row of tiles and concatenates the results."""
+    vectors = [torch.zeros(7, size) for size in (head_dim, head_dim, head_dim, span**2)]
+    indices = [torch.zeros(shape, dtype=torch.int32) for shape in (3 * span, 3 * TILE**2, (5, span), 3 * TILE**2)]
+    traced = _trace(Attend(), dict(zip(SHARED + BY_ROW, vectors + indices, strict=True)), (0,)).graph
+    go_on, still_go_on = (make_tensor_value_info(each, TensorProto.BOOL, []) for each in ("go_on", "still_go_on"))
+    body = make_graph(
+        [
+            *(make_node("Gather", [f"all_{each}", "row"], [each]) for each in BY_ROW),
+            *traced.node,
+            make_node("Identity", ["go_on"], ["still_go_on"]),
+        ],
+        "row_of_tiles",
+        [make_tensor_value_info("row", TensorProto.INT64, []), go_on],
+        [still_go_on, make_tensor_value_info("output", TensorProto.FLOAT, [None, head_dim])],
+        traced.initializer,
+    )
+    nodes = [
+        make_node("Shape", ["all_queries"], ["first_size"], end=1),
+        make_node("Squeeze", ["first_size"], ["rows"]),
+        make_node("Constant", [], ["true"], value=make_tensor("", TensorProto.BOOL, [], [True])),
+        make_node("Loop", ["rows", "true"], ["stacked"], body=body),
+        make_node("Constant", [], ["shape"], value_ints=[-1, head_dim]),
+        make_node("Reshape", ["stacked", "shape"], ["result"]),
+    ]
+    inputs = SHARED + [f"all_{each}" for each in BY_ROW]
+    return make_function(DOMAIN, name, inputs, ["result"], nodes, [onnx.helper.make_opsetid("", OPSET)])
+
+
+def _trace(module: nn.Module, example: dict[str, Tensor], axes: Sequence[int]) -> onnx.ModelProto:
+    """Export `module` to ONNX, with `axes` of every input dynamic. `example` has the inputs by name, in order."""
     dynamic = torch.export.ShapesCollection()
-    dynamic[example[0]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    for tensor in example.values():
+        dynamic[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.export.export(module.eval(), example, dynamic_shapes=dynamic, strict=False)
+        traced = torch.export.export(module.eval(), tuple(example.values()), dynamic_shapes=dynamic, strict=False)
         program = torch.onnx.export(
-            traced, dynamo=True, opset_version=OPSET, input_names=["input"], output_names=["output"], verbose=False
+            traced, dynamo=True, opset_version=OPSET, input_names=list(example), output_names=["output"], verbose=False
         )
     assert program is not None
     model = program.model_proto
@@ -82,13 +106,6 @@ def _trace(module: nn.Module, example: tuple[Any, ...], axes: Sequence[int]) -> 
         part.ClearField("metadata_props")  # Stack traces, with the paths of this installation.
     model.graph.ClearField("value_info")
     return model
-
-
-def _graph_to_onnx_function(model: onnx.ModelProto, name: str) -> onnx.FunctionProto:
-    graph = model.graph
-    constants = [onnx.helper.make_node("Constant", [], [value.name], value=value) for value in graph.initializer]
-    inputs = [value.name for value in graph.input]
-    return onnx.helper.make_function(DOMAIN, name, inputs, ["output"], [*constants, *graph.node], model.opset_import)
 
 
 def _set_metadata(model: onnx.ModelProto, net: MAT) -> None:
