@@ -36,6 +36,22 @@ def test_the_level_of_forward_mode_is_negative_only_outside_it():
     assert forward_ad._current_level < 0
 
 
+def test_transforms_and_batched_gradients_are_seen():
+    def look(x):
+        seen.append((torch._C._are_functorch_transforms_active(), torch._C._functorch.is_legacy_batchedtensor(x)))
+        return x
+
+    seen, x = [], torch.ones(1, requires_grad=True)
+    torch.vmap(look)(look(x))
+    x.register_hook(look)
+    torch.autograd.grad(2 * x, x, torch.ones(3, 1), is_grads_batched=True)
+    assert seen[:2] == [(False, False), (True, False)] and any(seen[2])
+
+
+def test_a_layer_lists_its_own_parameters():
+    assert nn.Linear(1, 1)._parameters.keys() == {"weight", "bias"}
+
+
 def test_the_compiler_marks_a_constant_function_as_we_do():
     assert torch.compiler.assume_constant_result(lambda: 1)._dynamo_marked_constant is True
 

@@ -10,6 +10,8 @@ A back end is a module in this package that exports
   `star_block(x, norm, ffn)`, `local_block(x, lab)` and `conv(x, layer, residual)`. They are given only layers that
   `fusion.py` found to be as published;
 - optionally, `filter_block(x, norm, ffn)`, which is MSConvStar up to its activation, for one with another activation.
+
+A kernel's backward pass must accept None for its gradient, and then return None: see `second_order.py`.
 """
 
 import sys
@@ -23,7 +25,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from mat_arch.errors import InputError
-from mat_arch.kernels import fusion, gating
+from mat_arch.kernels import fusion, gating, second_order
 from mat_arch.kernels.published import constant_under_compile, find_edited_operation
 
 BACKENDS = ("auto", "torch", "numba", "triton", "natten")
@@ -31,6 +33,7 @@ AUTO = {"cpu": "numba", "cuda": "triton"}
 _CALLED_DIRECTLY = (["RMAG"], ["MAB"], ["PixelShuffle"], ["LeakyReLU"])  # No kernel, but any memory layout will do.
 _ATTENTION_KERNELS = "attention", "attention_block"
 _USUAL_LAYOUTS = ((0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2))  # Contiguous as they are, or with the channels moved.
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 _refusals: dict[tuple[Any, ...], str | None] = {}
 _warned: set[str] = set()
@@ -74,13 +77,27 @@ def _module(name: str) -> ModuleType:
     return natten
 
 
-def _refusal(name: str, warn: bool, x: Tensor, kernel: str, config: tuple[Any, ...], scale: Any) -> str | None:
-    """Return why the back end `name` cannot take this call, or None if it can."""
-    # Torch would let both of these through to the kernels, and lose their derivatives.
-    if isinstance(scale, Tensor):
-        return "it takes a number for attention's scale, and not a tensor"
+def _unsupported_transform() -> str | None:
+    """Return why no kernel can run under the transform of torch that is active, or None if there is none."""
     if forward_ad._current_level >= 0:
         return "it has no forward-mode derivatives"
+    if torch._C._are_functorch_transforms_active():
+        return "it does not support the transforms of torch.func"
+    return "torch.jit.trace cannot record it" if torch.jit.is_tracing() else None
+
+
+def _needs_plain_torch(x: Tensor) -> bool:
+    """Return whether `auto` must step aside: for a transform, an export, or a tensor such as a fake one."""
+    is_subclass = not torch.compiler.is_dynamo_compiling() and type(x).__torch_dispatch__ is not _PLAIN_DISPATCH
+    return is_subclass or torch.compiler.is_exporting() or _unsupported_transform() is not None
+
+
+def _refusal(name: str, warn: bool, x: Tensor, kernel: str, config: tuple[Any, ...], scale: Any) -> str | None:
+    """Return why the back end `name` cannot take this call, or None if it can."""
+    if isinstance(scale, Tensor):  # Torch would let it through to the kernels, and lose its derivative.
+        return "it takes a number for attention's scale, and not a tensor"
+    if reason := _unsupported_transform():
+        return f"{reason}: use auto or torch"
     channels, heads, _, _, biased = config[:5] if kernel in _ATTENTION_KERNELS else (1, 1, (), (), False)
     reason = _ask_once(name, warn, "check_device", x.device)
     reason = reason or _module(name).check_input(x.dtype, channels // heads, biased)
@@ -127,9 +144,18 @@ class Kernels:
     def attention(
         self, qkv: Tensor, biases: list[Tensor], sizes: list[int], dilations: list[int], heads: int, scale: float
     ) -> Tensor:
+        settings = sizes, dilations, heads, scale
+        if self._steps_aside(qkv):
+            return self.plain.attention(qkv, biases, *settings)
         config = fusion.attention_config(qkv.shape[-1] // 3, heads, sizes, dilations, biases)
-        attention = self._find_kernel("attention", qkv, config, scale) or self.plain.attention
-        return attention(qkv, biases, sizes, dilations, heads, scale)
+        if not (kernel := self._find_kernel("attention", qkv, config, scale)):
+            return self.plain.attention(qkv, biases, *settings)
+        y = kernel(qkv, biases, *settings)
+        if self.backend == "auto" and second_order.is_wanted(y):
+            y = second_order.for_function(
+                y, lambda x, *tables: self.plain.attention(x, tables, *settings), qkv, *biases
+            )
+        return y
 
     def fuses_attention(self, x: Tensor, attn: Any) -> bool:
         """Return whether the layer `attn` runs on a fused kernel, for inputs with the dtype and device of `x`."""
@@ -141,12 +167,34 @@ class Kernels:
 
         Only unedited blocks are given padded tensors, and only they get padded results. So `view` works in edited ones.
         """
+        if self._steps_aside(x):
+            return self.plain.chain(x, *layers, residual=residual)
         y = self._run(x, layers, residual)
         is_first_conv = residual is None and len(layers) == 1 and isinstance(layers[0], nn.Conv2d)
         return y if is_first_conv or _is_padded(x if residual is None else residual) else _in_usual_layout(y)
 
+    def _steps_aside(self, x: Tensor) -> bool:
+        return self.backend == "auto" and (x.device.type not in AUTO or _needs_plain_torch(x))
+
     def _run(self, x: Tensor, layers: tuple[Any, ...], residual: Tensor | None) -> Tensor:
         kinds = [fusion.kind(layer) for layer in layers]
+        if kinds == ["Sequential"] and residual is None:
+            for layer in layers[0]:
+                x = self._run(x, (layer,), None)
+            return x
+        if kinds in _CALLED_DIRECTLY and residual is None:
+            return layers[0](x)
+        if (y := self._run_fused(x, layers, kinds, residual)) is not None:
+            twice = self.backend == "auto" and second_order.is_wanted(y)
+            return second_order.for_layers(y, x, layers, residual) if twice else y
+        plain_x = _in_usual_layout(x)
+        residual = plain_x if residual is x else residual if residual is None else _in_usual_layout(residual)
+        return self.plain.chain(plain_x, *layers, residual=residual)
+
+    def _run_fused(
+        self, x: Tensor, layers: tuple[Any, ...], kinds: list[Any], residual: Tensor | None
+    ) -> Tensor | None:
+        """Return the result of `layers` from a kernel, or None if there is none for them."""
         if kinds == ["LayerNorm", "MA"] and residual is x and _has_own_attention(layers[1].ops):
             if fused := self._find_kernel("attention_block", x, fusion.ma_config(layers[1]), layers[1].scale):
                 return fused(x.permute(0, 3, 1, 2), *layers).permute(0, 2, 3, 1)
@@ -164,19 +212,11 @@ class Kernels:
         elif kinds == ["Conv2d"] and (residual is None or residual.shape == _output_shape(x, layers[0])):
             if fused := self._find_kernel("conv", x):
                 return fused(x, *layers, residual)
-        elif kinds == ["Sequential"] and residual is None:
-            for layer in layers[0]:
-                x = self._run(x, (layer,), None)
-            return x
-        elif kinds in _CALLED_DIRECTLY and residual is None:
-            return layers[0](x)
         elif self._find_kernel("conv", x):
             names = " + ".join([type(layer).__name__ for layer in layers])
             if names != "Identity":
                 _warn_once(f"MAT runs {names} without its fused kernels: {fusion.why_not_fused(layers)}")
-        plain_x = _in_usual_layout(x)
-        residual = plain_x if residual is x else residual if residual is None else _in_usual_layout(residual)
-        return self.plain.chain(plain_x, *layers, residual=residual)
+        return None
 
     def _find_filter_block(self, x: Tensor, ffn: Any) -> Any:
         return gating.has_other_activation(ffn) and self._find_kernel("filter_block", x)
@@ -185,7 +225,7 @@ class Kernels:
         """Return the back end's function `kernel` for `x` and a layer of this `config`, or None for plain torch."""
         auto = self.backend == "auto"
         name = AUTO.get(x.device.type) if auto else self.backend
-        if name is None or (auto and (torch.compiler.is_exporting() or torch.jit.is_tracing())):
+        if name is None:
             return None
         windows = config[2:5] if kernel in _ATTENTION_KERNELS else None
         if (reason := self.describe_edit(torch.is_grad_enabled(), windows)) and auto:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from mat_arch import MAT
+from mat_arch.kernels import dispatch
 from mat_arch.kernels.triton.self_check import TOLERANCE, noise, randomise, relative_errors, results
 
 SMALL = {"num_feat": 12, "num_block": 1, "depth": 1, "num_head": 1, "kernel_sizes": [3], "dilations": [[1], [1]]}
@@ -85,6 +86,17 @@ def test_a_layer_that_does_not_fit_is_refused_before_a_kernel_reads_past_a_tenso
     setattr(block.get_submodule(path), name, value)
     with pytest.raises(ValueError, match="not fit"):
         block.to(device)(noise((1, 5, 5, 12)).to(device))
+
+
+def test_auto_takes_second_derivatives_from_the_plain_layers(device, monkeypatch):
+    def penalty_gradients(backend):
+        torch.manual_seed(0)
+        mab, x = part(backend, "mabs.0", dw_sizes=[1, 3]).to(device), noise((1, 3, 4, 12)).to(device).requires_grad_()
+        (slope,) = torch.autograd.grad(mab(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *mab.parameters()])
+
+    monkeypatch.setitem(dispatch.AUTO, device.type, "triton")
+    torch.testing.assert_close(penalty_gradients("auto"), penalty_gradients("torch"), rtol=1e-3, atol=1e-3)
 
 
 def test_second_derivatives_are_refused(device):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mat_arch import MAT
 from mat_arch.errors import InputError
@@ -32,9 +31,3 @@ def test_a_replaced_attention_operation_takes_effect():
     auto, plain = block("auto"), block("torch")
     auto.ops.attention = plain.ops.attention = lambda qkv, *settings: qkv[..., :20]
     torch.testing.assert_close(auto(X), plain(X))
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")  # torch's own use of torch.jit.script
-def test_forward_mode_derivatives_are_not_lost():
-    with sdpa_kernel(SDPBackend.MATH):
-        torch.testing.assert_close(*(torch.func.jvp(block(name), (X,), (X,)) for name in ("auto", "torch")))

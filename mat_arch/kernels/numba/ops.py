@@ -82,6 +82,8 @@ def _operator(
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        if grads[0] is None:
+            return None, [None] * ctx.count, None, *[None] * len(ctx.settings)
         if torch.is_grad_enabled():
             raise NotImplementedError('the numba back end has no second derivatives: build MAT with backend="torch"')
         x, *saved = ctx.saved_tensors

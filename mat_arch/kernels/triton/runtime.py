@@ -55,12 +55,18 @@ def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..
     Second derivatives raise an error, because torch would otherwise treat the backward kernels' outputs as constants.
     """
 
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
+
     def once(ctx: Any, *gradients: Any) -> Any:
+        if gradients[0] is None:
+            return tuple([None] * len(each) if isinstance(each, list) else None for each in ctx.needs_input_grad)
         if torch.is_grad_enabled():
             raise NotImplementedError('the triton back end has no second derivatives: build MAT with backend="torch"')
         return backward(ctx, *gradients)
 
-    torch.library.register_autograd(forward, once, setup_context=save)
+    torch.library.register_autograd(forward, once, setup_context=setup_context)
 
 
 def on(device: torch.device) -> Any:
