@@ -14,6 +14,8 @@ from benchmarks.cpu import commands, report
 from benchmarks.cpu.contestants import (
     MAT,
     MAT_BF16,
+    MAT_ONNX,
+    MAT_OPENVINO,
     MAT_TORCH,
     OPENVINO,
     OPENVINO_BF16,
@@ -27,9 +29,12 @@ from benchmarks.cpu.contestants import (
 )
 
 DOCS = Path(__file__).parents[2] / "docs"
+PORTABLE = MAT, MAT_TORCH, SWINIR, MAT_ONNX, SWINIR_ONNX, MAT_OPENVINO, OPENVINO[0]
 CASES = [
-    Case(320, 180, (MAT, MAT_BF16, MAT_TORCH, PUBLISHED, SWINIR, SWINIR_COMPILED, SWINIR_ONNX, SRFORMER)),
+    Case(320, 180, (MAT, MAT_BF16, MAT_TORCH, MAT_ONNX, PUBLISHED, SWINIR, SWINIR_COMPILED, SWINIR_ONNX, SRFORMER)),
     Case(347, 203, (MAT, MAT_BF16, *OPENVINO, *OPENVINO_BF16)),
+    Case(200, 136, PORTABLE),
+    Case(640, 360, PORTABLE),
     Case(32, 32, (MAT, SWINIR, SRFORMER)),
     Case(64, 64, (MAT, PUBLISHED, SWINIR, SWINIR_ONNX, SRFORMER)),
     Case(151, 97, (MAT, SWINIR, SWINIR_ONNX, SRFORMER)),
@@ -39,7 +44,7 @@ CASES = [
     Case(320, 180, (MAT, SWINIR), threads=1),
     # OpenVINO 2026.5 crashes on SwinIR when it is limited to AVX2.
     Case(320, 180, (MAT, SWINIR, *OPENVINO[1:]), avx2=True),
-    Case(64, 64, (MAT, MAT_BF16, PUBLISHED, SWINIR, SRFORMER), batch=4, train=True),
+    Case(64, 64, (MAT, MAT_BF16, MAT_TORCH, PUBLISHED, SWINIR, SRFORMER), batch=4, train=True),
     Case(64, 64, (MAT, SWINIR), batch=2, train=True, threads=1),
     Case(71, 65, (MAT, PUBLISHED), classical=True),
     Case(64, 64, (MAT, PUBLISHED), train=True, classical=True),

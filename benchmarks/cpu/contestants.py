@@ -4,14 +4,16 @@ import multiprocessing
 import os
 import resource
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
+
+from benchmarks.cpu import onnx_files
 
 OLD_NATTEN = Path(__file__).parents[2] / "build" / "natten-0.17.5"
 AVX2 = {
@@ -24,6 +26,7 @@ AVX2 = {
 
 MAT, MAT_BF16, MAT_TORCH, PUBLISHED = "MAT", "MAT, bf16", "MAT, torch back end", "MAT on NATTEN 0.17.5"
 SWINIR, SWINIR_COMPILED, SWINIR_ONNX = "SwinIR-light", "SwinIR-light, compiled", "SwinIR-light, ONNX Runtime"
+MAT_ONNX, MAT_OPENVINO = "MAT, ONNX Runtime", "MAT, ONNX file in OpenVINO"
 SRFORMER = "SRFormer-light"
 OPENVINO = tuple(f"{name}, OpenVINO" for name in (SWINIR, "Compact", "SPAN"))
 OPENVINO_BF16 = tuple(f"{name}, bf16" for name in OPENVINO)
@@ -48,6 +51,30 @@ class Case(NamedTuple):
         return ", ".join([*parts, f"{self.width} × {self.height}", *(note for note in notes if notes[note])])
 
 
+def onnx_file(name: str, case: Case) -> str | None:
+    """Export the file that the contestant `name` runs, if it runs one."""
+    if name == SWINIR_ONNX:
+        return onnx_files.swinir(case.batch, case.height, case.width)
+    return onnx_files.mat() if name in (MAT_ONNX, MAT_OPENVINO) else None
+
+
+def open_onnx(name: str, case: Case, path: str) -> Callable[[], object]:
+    """Return a function that runs the file once, with the runtime's default settings for memory."""
+    x = np.random.default_rng(0).random((case.batch, 3, case.height, case.width), np.float32)
+    if name == MAT_OPENVINO:
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": case.threads}
+        request = openvino.compile_model(path, "CPU", settings).create_infer_request()
+        return lambda: request.infer(x, share_inputs=True, share_outputs=True)
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = case.threads
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda: session.run(None, {"input": x})
+
+
 def build(name: str, case: Case) -> Callable[[], object]:
     """Return a function that runs one inference or one complete training step."""
     if name == PUBLISHED:
@@ -69,15 +96,6 @@ def build(name: str, case: Case) -> Callable[[], object]:
     net.train(case.train)
     x = torch.rand(case.batch, 3, case.height, case.width)
 
-    if name == SWINIR_ONNX:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = case.threads
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            torch.onnx.export(net, (x,), f"{folder}/net.onnx", input_names=["x"], dynamo=False)
-            session = onnxruntime.InferenceSession(f"{folder}/net.onnx", options)
-        return lambda: session.run(None, {"x": x.numpy()})
     if name in OPENVINO + OPENVINO_BF16:
         import openvino
 
@@ -104,12 +122,12 @@ def build(name: str, case: Case) -> Callable[[], object]:
     return step
 
 
-def serve(name: str, case: Case, pipe) -> None:
+def serve(name: str, case: Case, path: str | None, pipe) -> None:
     """Run one call for each message on `pipe`, and reply with its seconds, the added memory and the peak memory."""
     os.environ.update(AVX2 if case.avx2 else {})
     warnings.simplefilter("ignore")
     try:
-        call = build(name, case)
+        call = open_onnx(name, case, path) if path else build(name, case)
     except ImportError as error:
         return pipe.send(str(error))
     before = psutil.Process().memory_info().rss
@@ -125,11 +143,11 @@ def serve(name: str, case: Case, pipe) -> None:
 class Contestant:
     """A network that runs in a worker process, with the times and memory measured so far."""
 
-    def __init__(self, name: str, case: Case) -> None:
+    def __init__(self, name: str, case: Case, path: str | None) -> None:
         context = multiprocessing.get_context("spawn")
         self.name, self.seconds = name, []
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(name, case, theirs))
+        self.process = context.Process(target=serve, args=(name, case, path, theirs))
         self.process.start()
 
     def call(self) -> None:
@@ -140,7 +158,8 @@ class Contestant:
 
 def time_case(case: Case, rounds: int, budget: float) -> list[Contestant]:
     """Time the networks in alternation, after one warm-up call each. Each stops once it has used `budget` seconds."""
-    started, running = [Contestant(name, case) for name in case.contestants], []
+    paths = {name: onnx_file(name, case) for name in case.contestants}
+    started, running = [Contestant(name, case, path) for name, path in paths.items()], []
     try:
         for contestant in started:
             if missing := contestant.pipe.recv():

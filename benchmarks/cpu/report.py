@@ -10,7 +10,7 @@ import psutil
 from llvmlite.binding import get_host_cpu_name
 from matplotlib.figure import Figure
 
-from benchmarks.cpu.contestants import MAT, MAT_BF16, SWINIR_COMPILED, SWINIR_ONNX, Case, Contestant
+from benchmarks.cpu.contestants import MAT, MAT_BF16, OPENVINO, OPENVINO_BF16, SWINIR_COMPILED, Case, Contestant
 
 HEADER = """| Case | Network | Seconds | Range (calls) | Time over MAT's | Added MB | Process MB |
 |---|---|--:|--:|--:|--:|--:|"""
@@ -37,7 +37,7 @@ def rows(case: Case, contestants: list[Contestant]) -> str:
     for c in contestants:
         spread = f"{min(c.seconds):.3g} – {max(c.seconds):.3g} ({len(c.seconds)})"
         # The memory of these peaks during compilation or export, which says nothing about a call.
-        is_converted = c.name in (SWINIR_COMPILED, SWINIR_ONNX) or "OpenVINO" in c.name
+        is_converted = c.name in (SWINIR_COMPILED, *OPENVINO, *OPENVINO_BF16)
         memory = ["", ""] if is_converted else [f"{c.added / 1e6:,.0f}", f"{c.peak / 1e6:,.0f}"]
         cells = [
             "" if lines else str(case),
@@ -68,7 +68,7 @@ def plot(results: dict[Case, list[Contestant]], path: Path) -> None:
             pixels = case.width * case.height
             for c in contestants:
                 curves.setdefault(c.name, []).append((pixels, 1e6 * median(c) / pixels))
-    scaling.set_prop_cycle(color=["tab:blue", "tab:purple", "tab:green"])
+    scaling.set_prop_cycle(color=["tab:blue", "tab:purple", "tab:green", "tab:red", "tab:brown", "tab:cyan"])
     for name, points in curves.items():
         if len(points) > 2:
             scaling.loglog(

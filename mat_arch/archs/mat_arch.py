@@ -301,7 +301,8 @@ def reflect_pad(x: Tensor, dim: int, target: int) -> Tensor:
     length = x.shape[dim]
     if not is_recording() and length >= target:
         return x
-    longer: Any = torch.clamp if isinstance(length, Tensor) else getattr(torch, "sym_max", max)  # max, in a graph too
+    # The maximum, in a form that a graph records. Under `jit.trace` a size is a tensor.
+    longer: Any = torch.clamp if isinstance(length, Tensor) else getattr(torch, "sym_max", max)
     position = torch.arange(longer(length, target), device=x.device)
     period = (torch.zeros_like(position) + 2 * (length - 1)).clamp(min=1)
     return x.index_select(dim, torch.minimum(position % period, period - position % period))
@@ -335,6 +336,9 @@ def window_starts(length: int, size: int, dilation: int, device: torch.device | 
 
     This is the window rule, which every back end follows. A position sees only its sub-grid: the positions with the
     same remainder by `dilation`. Its window is centred on it, and shifts at a border to stay whole.
+
+    You may edit it, if every window still holds its position. If a window can move backwards, or by more than one key,
+    from one position of a sub-grid to the next, also set `TILE = 1`.
     """
     position = torch.arange(length, device=device)
     first = position % dilation
@@ -386,9 +390,7 @@ def plan_tiles(shape: Sequence[int], size: int, dilation: int, device: torch.dev
     plane, kinds = arange(batch * heads), TILE * size
     head = plane % heads
     corner = (plane - head) * (height * width) + head  # Each plane's first vector.
-    kind = (
-        arange(kinds)[:, None] + place_y[0]
-    )  # Plus 0, or exporters would store the masks, which outweigh the network.
+    kind = arange(kinds)[:, None] + place_y[0]  # Plus 0, or exporters would precompute and store the large masks.
     key = arange(TILE + size - 1) - kind // size  # Counted from the window's start.
     first_tile = (place_y[:, None, None] // TILE * (batch * heads) + plane.reshape(-1, 1, 1, heads)) * query_x.shape[0]
     tile, y, x = first_tile + place_x[:, None] // TILE, place_y[:, None, None] % TILE, place_x[:, None] % TILE
@@ -410,15 +412,21 @@ def take(x: Tensor, index: Tensor, *shape: int) -> Tensor:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, masks: Tensor, spans: Tensor, queries: Tensor, strips: Tensor, kinds: Tensor
 ) -> Tensor:
-    """Return (queries, head_dim) for some tile rows. Keys are gathered in two steps, the larger in long runs."""
+    """Return the result (queries, head_dim) for some tile rows. `q`, `k` and `v` are (vectors, head_dim).
+
+    Neighbouring tiles share most keys. Gathering strips first lets the second, larger gather copy long runs.
+    """
     dim, span = q.shape[1], strips.shape[-1]
-    k, v = (take(take(x, strips, span * dim), spans, span**2, dim).transpose(1, 2) for x in (k, v))
-    weights = torch.baddbmm(take(masks, kinds, TILE**2, span**2), take(q, queries, TILE**2, dim), k).softmax(2)
-    return (v @ weights.transpose(1, 2)).transpose(1, 2).reshape(-1, dim)  # BLAS is slow if the result is narrow
+    k, v = (take(take(x, strips, span * dim), spans, span**2, dim) for x in (k, v))
+    q, mask = take(q, queries, TILE**2, dim), take(masks, kinds, TILE**2, span**2)
+    weights = torch.baddbmm(mask, q, k.transpose(1, 2)).softmax(2)
+    if q.device.type == "cpu" and not is_recording():  # MKL is much slower if the result has few columns.
+        return (v.mT @ weights.mT).mT.reshape(-1, dim)
+    return (weights @ v).reshape(-1, dim)
 
 
 def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, masks: Tensor, tiles: Tiles) -> Tensor:
-    """Call `attend` on a few tile rows at a time, or on all of them in a graph, whose length cannot follow the image."""
+    """Call `attend` on a few tile rows at a time, or on all of them in a graph, which cannot grow with the image."""
     by_row, limit = (tiles.queries, tiles.strips, tiles.kinds), CPU_CHUNK if q.device.type == "cpu" else CHUNK
     if is_recording() or tiles.queries.numel() * masks.shape[1] <= limit:
         return attend(q, k, v, masks, tiles.spans, *by_row)
@@ -440,8 +448,8 @@ def regional_attention(
     heads, dim = q.shape[3:]
     tiles = shared_tiles(q.shape[:4], size, dilation, q.device)
     table = q.new_zeros(heads, 2 * size - 1, 2 * size - 1) if bias is None else bias.to(q.dtype)
-    # For each head and kind of query: the biases of a tile's keys, column by column, and −∞ outside the window.
     span, offsets = TILE + size - 1, tiles.offsets
+    # A mask for each head and kind of query: the biases of a tile's keys, column by column, or −∞ outside the window.
     masks = F.pad(table, (0, 1, 0, 1), value=-math.inf).index_select(1, offsets).reshape(-1, span, 2 * size)
     masks = masks.transpose(1, 2).index_select(1, offsets).reshape(-1, span**2)
     y = (loop or attend_in_chunks)(q.reshape(-1, dim), k.reshape(-1, dim), v.reshape(-1, dim), masks, tiles)
@@ -456,6 +464,9 @@ def multi_range_attention(
     `qkv` is (B, H, W, 3C), ordered [window size][q, k, v][head][head_dim]. `biases` has a table for each window size,
     or is empty.
     """
+    if qkv.dtype in (torch.float16, torch.bfloat16):  # Too coarse for logits, and for the sums in a bias's gradient.
+        with without_autocast(qkv.device):
+            return multi_range_attention(qkv.float(), biases, sizes, dilations, heads, scale).to(qkv.dtype)
     parts = qkv.reshape(*qkv.shape[:3], 3 * heads, qkv.shape[3] // (3 * heads)).split(heads // len(sizes), dim=3)
     results = []
     for i, size in enumerate(sizes):

@@ -8,6 +8,7 @@ definitions here too.
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -117,8 +118,8 @@ def _compare_operations(attention: Any, chain: Any, gradients: bool) -> str | No
 
 def _is_constant(name: str, value: Any) -> bool:
     """Return whether a global of the arch file can change attention's result only by being rebound."""
-    is_named_tuple = isinstance(value, type) and issubclass(value, tuple)
-    return isinstance(value, _CONSTANTS) or is_named_tuple or (name == "PASS" and type(value) is threading.local)
+    is_plain_class = value is nullcontext or (isinstance(value, type) and issubclass(value, tuple))
+    return isinstance(value, _CONSTANTS) or is_plain_class or (name == "PASS" and type(value) is threading.local)
 
 
 def _compare_attention(attention: Any, gradients: bool, *windows: Any) -> str | None:

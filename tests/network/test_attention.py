@@ -114,6 +114,13 @@ def test_gradients_are_the_same_in_chunks(monkeypatch):
     assert_agree(differentiate(*arguments), whole, output=1e-6, grad=5e-6)
 
 
+def test_in_bf16_the_gradient_of_a_bias_keeps_its_many_small_terms():
+    torch.manual_seed(0)
+    qkv, bias = (torch.randn(shape).bfloat16() for shape in [(4, 64, 64, 12), (1, 5, 5)])
+    arguments = (arch.multi_range_attention, qkv, [bias], [3], [1], 1, 0.5)
+    assert_agree(differentiate(*arguments, dtype=torch.bfloat16), differentiate(*arguments), output=1e-2, grad=1e-2)
+
+
 def test_off_the_cpu_the_plain_path_takes_under_2000_operations():
     """Every operation that is not a view costs a launch on a GPU."""
     launches = []
