@@ -90,6 +90,20 @@ def test_refusals_change_nothing(arguments, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def test_layers_that_were_changed_keep_their_change_in_onnx():
+    from mat_arch.export.onnx_model import write_onnx
+
+    net, x = checkpoint("a.pth", depth=1, kernel_sizes=[3], dilations=[[1], [1]]), torch.rand(1, 3, 70, 66)
+    net.body[0].lab.net[1] = torch.nn.GELU("tanh")
+    net.body[0].lab.net[0].weight.data *= 20  # Far enough from 0 for the two GELUs to differ.
+    for layer in net.body[0].mabs[0].attn.qkv, net.body[0].mabs[0].ffn.fc1:
+        layer.register_forward_hook(lambda layer, x, y: 2 * y)
+    expected = net(x).detach()
+    write_onnx(net, Path("a.onnx"))
+    (found,) = pytest.importorskip("onnxruntime").InferenceSession("a.onnx").run(None, {"input": x.numpy()})
+    np.testing.assert_allclose(found, expected, rtol=0, atol=5e-6)
+
+
 def test_a_variant_without_ma_layers_exports_to_onnx():
     net = MATVariant(**TINY, attention=["WindowAttention", "WindowAttention"], upscale=2).eval()
     write_checkpoint("a.pth", {"params": net.state_dict()}, net.config)

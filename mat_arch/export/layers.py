@@ -1,6 +1,5 @@
 """MAT's two largest layers with their weights rearranged, so that ONNX runtimes need less time and memory."""
 
-import math
 from typing import Any
 
 import torch
@@ -70,9 +69,7 @@ class SplitStar(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 3, 1, 2)
-        gate = self.gate(x)
-        gate = gate * (torch.erf(gate / math.sqrt(2)) + 1) * 0.5  # GELU, in the order that runtimes recognise.
-        return self.fc2(gate * self.value(x)).permute(0, 2, 3, 1)
+        return self.fc2(F.gelu(self.gate(x)) * self.value(x)).permute(0, 2, 3, 1)
 
 
 def _rows_of(layer: Any, rows: slice) -> nn.Conv2d:

@@ -6,9 +6,11 @@ public way to export a loop, so the network is traced with a placeholder for eac
 
 import json
 import logging
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -16,6 +18,7 @@ import onnx.parser
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
@@ -118,6 +121,7 @@ def _trace(module: nn.Module, example: dict[str, Tensor], axes: Mapping[str, Seq
             opset_version=OPSET,
             input_names=list(example),
             output_names=["output"],
+            custom_translation_table={torch.ops.aten.gelu.default: _gelu, torch.ops.aten.index_select.default: _gather},
             optimize=False,
             verbose=False,
         )
@@ -134,6 +138,25 @@ def _trace(module: nn.Module, example: dict[str, Tensor], axes: Mapping[str, Seq
         part.ClearField("metadata_props")  # Stack traces, with the paths of this installation.
     model.graph.ClearField("value_info")
     return model
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Write GELU in the order that ONNX Runtime recognises and fuses."""
+
+    def number(value: float) -> Any:
+        return op.CastLike(value, x)
+
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, number(3.0)), number(0.044715)))
+        sigmoid = op.Tanh(op.Mul(cubic, number(math.sqrt(2 / math.pi))))
+    else:
+        sigmoid = op.Erf(op.Div(x, number(math.sqrt(2))))
+    return op.Mul(op.Mul(x, op.Add(sigmoid, number(1.0))), number(0.5))
+
+
+def _gather(x: Any, dim: int, index: Any) -> Any:
+    """Write `index_select` without widening its indices to 64 bits."""
+    return op.Gather(x, index if len(index.shape) else op.Unsqueeze(index, [0]), axis=dim)
 
 
 def _set_metadata(model: onnx.ModelProto, net: MAT) -> None:
