@@ -143,7 +143,7 @@ def _trace(module: nn.Module, example: dict[str, Tensor], axes: Mapping[str, Seq
 def _gelu(x: Any, approximate: str = "none") -> Any:
     """Write GELU in the order that ONNX Runtime recognises and fuses."""
 
-    def number(value: float) -> Any:
+    def number(value: Any) -> Any:
         return op.CastLike(value, x)
 
     if approximate == "tanh":
@@ -156,7 +156,8 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 def _gather(x: Any, dim: int, index: Any) -> Any:
     """Write `index_select` without widening its indices to 64 bits."""
-    return op.Gather(x, index if len(index.shape) else op.Unsqueeze(index, [0]), axis=dim)
+    first_axis: Any = op.Constant(value_ints=[0])
+    return op.Gather(x, index if len(index.shape) else op.Unsqueeze(index, first_axis), axis=dim)
 
 
 def _set_metadata(model: onnx.ModelProto, net: MAT) -> None:
