@@ -25,6 +25,6 @@ setup(
     extras_require={
         "lpips": ["torchmetrics>=1.9", "huggingface_hub"],
         "natten": ["natten"],
-        "onnx": ["onnx", "onnxscript", "torch>=2.8"],
+        "onnx": ["onnx", "onnx-ir", "onnxscript", "torch>=2.8"],
     },
 )

@@ -84,9 +84,9 @@ def test_a_state_dict_keeps_its_metadata_through_a_safe_load(tmp_path):
 
 GELU = """
 import torch
-from mat_arch.kernels.numba import activation, memory
+from mat_arch.kernels.numba import activation, memory, precision
 x = memory.new_planes(torch.ones(1, 1, 2, 2), 1).fill_(1)
-assert abs(activation.forward(x)[0][0, 0, 0, 0] - 0.841345) < 1e-5
+assert abs(activation.forward(x, precision.FP32)[0][0, 0, 0, 0] - 0.841345) < 1e-5
 """
 
 

@@ -42,8 +42,7 @@ CASES = [
     Case(1920, 1080, (MAT,)),
     Case(72, 72, (MAT, SWINIR), batch=6),
     Case(320, 180, (MAT, SWINIR), threads=1),
-    # OpenVINO 2026.5 crashes on SwinIR when it is limited to AVX2.
-    Case(320, 180, (MAT, SWINIR, *OPENVINO[1:]), avx2=True),
+    Case(347, 203, (MAT, *OPENVINO), avx2=True),
     Case(64, 64, (MAT, MAT_BF16, MAT_TORCH, PUBLISHED, SWINIR, SRFORMER), batch=4, train=True),
     Case(64, 64, (MAT, SWINIR), batch=2, train=True, threads=1),
     Case(71, 65, (MAT, PUBLISHED), classical=True),

@@ -1,6 +1,5 @@
 """Exporting weights as ONNX, safetensors or the authors' `.pth`."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from mat_arch.archs.mat_arch import MAT
@@ -9,7 +8,7 @@ from mat_arch.weights import locate
 from mat_arch.weights.checkpoints import PARAM_KEYS, Config, State, write_checkpoint, write_safetensors
 from mat_arch.weights.fitting import load
 from mat_arch.weights.other_networks import OtherNetwork
-from mat_arch.weights.shapes import config_from_shapes
+from mat_arch.weights.shapes import shapes_show
 
 SUFFIXES = (".onnx", ".safetensors", ".pth")
 
@@ -63,9 +62,8 @@ def _export_onnx(net: MAT, output: Path) -> str:
 
 def _export_pth(net: MAT, output: Path) -> str:
     """Write the weights as both params and params_ema, so that the result is the same whichever a tool reads."""
-    (state, config, network_g), published = _contents(net), False
-    with suppress(KeyError):
-        published = MAT(**config_from_shapes(state), backend="torch").config == config and not network_g
+    state, config, network_g = _contents(net)
+    published = not network_g and shapes_show(state, config)
     write_checkpoint(output, dict.fromkeys(PARAM_KEYS, state), None if published else config, network_g)
     note = "" if published else ". The configuration is stored too, as it cannot be inferred from the shapes"
     return f"×{net.upscale}, as params and params_ema{note}"

@@ -77,6 +77,13 @@ def _module(name: str) -> ModuleType:
     return natten
 
 
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """Compute `F.pixel_shuffle` with one copy. That takes two on a feature map with padded rows."""
+    batch, channels, height, width = x.shape
+    cells = x.unflatten(1, (channels // factor**2, factor, factor)).permute(0, 1, 4, 2, 5, 3)
+    return cells.reshape(batch, channels // factor**2, height * factor, width * factor)
+
+
 def _unsupported_transform() -> str | None:
     """Return why no kernel can run under the transform of torch that is active, or None if there is none."""
     if forward_ad._current_level >= 0:
@@ -182,6 +189,8 @@ class Kernels:
             for layer in layers[0]:
                 x = self._run(x, (layer,), None)
             return x
+        if kinds == ["PixelShuffle"] and residual is None and _is_padded(x):
+            return _pixel_shuffle(x, layers[0].upscale_factor)
         if kinds in _CALLED_DIRECTLY and residual is None:
             return layers[0](x)
         if (y := self._run_fused(x, layers, kinds, residual)) is not None:
