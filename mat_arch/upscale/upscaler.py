@@ -13,7 +13,7 @@ from torch import Tensor
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.images.picture import has_alpha, max_value
-from mat_arch.upscale import alpha, memory, tiling
+from mat_arch.upscale import alpha, channel_means, memory, tiling
 from mat_arch.upscale.precision import fastest_precision, runs_fused
 from mat_arch.utils.devices import autocast, cuda_math
 from mat_arch.utils.parsers import PRECISIONS
@@ -89,11 +89,10 @@ class Upscaler:
 
     def _largest_tile(self, pixels: np.ndarray, result: np.ndarray) -> int:
         """Return the largest tile side that fits in memory, or the image's longer side if the whole image fits."""
-        height, width, channels = pixels.shape
+        height, width = pixels.shape[:2]
         device = self.net.mean.device
         free = memory.free_memory(device) - (0 if device.type == "cuda" else result.nbytes)  # not resident yet
-        batch = channels if self.net.config["num_in_ch"] == 1 else 1
-        area = max(int(free * USABLE_MEMORY), 0) // (memory.bytes_per_pixel(self.net, self._is_fused) * batch)
+        area = max(int(free * USABLE_MEMORY), 0) // memory.bytes_per_pixel(self.net, self._is_fused)
         if max(height, self.net.min_side) * max(width, self.net.min_side) <= area:
             return max(height, width)
         return max(math.isqrt(area) - 2 * tiling.margin(self.net), self.net.min_side)
@@ -105,9 +104,14 @@ class Upscaler:
         if count > 1 and tile != self.tile:
             self.on_message(f"too large for the free memory, so using {len(columns)} × {len(rows)} blended tiles")
 
+        net = self.net
+        if count > 1 and channel_means.can_share(net):
+            height, width = (max(span.read.stop - span.read.start for span in axis) for axis in (rows, columns))
+            mosaic = channel_means.mosaic(pixels, (height, width), net.min_side)
+            net = channel_means.with_fixed_means(net, lambda copy: _forward(copy, mosaic))
+
         def compute(row: slice, column: slice) -> Tensor:
-            x = torch.from_numpy(pixels[row, column].astype(np.float32, order="C")).to(self.net.mean.device)
-            y = self._forward(x.div_(peak).permute(2, 0, 1).to(self.net.mean.dtype))
+            y = _forward(net, pixels[row, column])
             if not y.sum().isfinite():
                 raise InputError(
                     "the network's output is not finite. Use other weights, such as an earlier checkpoint."
@@ -123,12 +127,15 @@ class Upscaler:
 
         tiling.blend_tiles(rows, columns, self.net.upscale, compute, store)
 
-    def _forward(self, x: Tensor) -> Tensor:
-        """Run the network on a grey or RGB (C, H, W) tensor, converting if the network expects the other kind."""
-        if self.net.config["num_in_ch"] == 1:
-            return self.net(x[:, None])[:, 0].float()
-        y = self.net(x.expand(1, 3, -1, -1))[0].float()
-        return y if len(x) == 3 else (y[0] * LUMA[0]).add_(y[1], alpha=LUMA[1]).add_(y[2], alpha=LUMA[2])[None]
+
+def _forward(net: MAT, pixels: np.ndarray) -> Tensor:
+    """Upscale grey or RGB (H, W, C) `pixels` to a (C, H, W) tensor, converting if `net` expects the other kind."""
+    x = torch.from_numpy(pixels.astype(np.float32, order="C")).to(net.mean.device)
+    x = x.div_(max_value(pixels)).permute(2, 0, 1).to(net.mean.dtype)
+    if net.config["num_in_ch"] == 1:  # One channel at a time, because fixed channel means hold for a whole batch.
+        return torch.cat([net(plane[None, None])[0] for plane in x]).float()
+    y = net(x.expand(1, 3, -1, -1))[0].float()
+    return y if len(x) == 3 else (y[0] * LUMA[0]).add_(y[1], alpha=LUMA[1]).add_(y[2], alpha=LUMA[2])[None]
 
 
 def _is_grey(pixels: np.ndarray) -> bool:

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -10,9 +12,10 @@ import torch
 from PIL import Image
 
 from mat_arch import MAT, load, upscale_image
-from mat_arch.upscale import memory, tiling
+from mat_arch.archs.mat_arch import LAB
+from mat_arch.upscale import channel_means, memory, tiling
 from mat_arch.upscale.upscaler import Upscaler
-from tests.tiny import SHARED
+from tests.tiny import SHARED, TINY
 from tests.upscaling.tools import TRAINED, doubled, filter_net, needs_shared, noise, random_net
 
 CPU = torch.device("cpu")
@@ -36,7 +39,7 @@ def test_tiles_give_the_whole_images_result_for_a_local_network(height, width, t
     net, pixels = filter_net([[0.1, 0.2, 0], [0, 0.3, 0.1], [0.2, 0, 0.1]]), noise(height, width) / 255
     whole, seen = upscale_image(pixels, net), sizes_seen(net)
     np.testing.assert_allclose(upscale_image(pixels, net, tile=tile), whole, atol=1e-6)
-    assert len(seen) == -(-height // tile) * -(-width // tile)
+    assert len(seen) == -(-height // tile) * -(-width // tile) + 1  # The mosaic takes one pass.
 
 
 def test_every_pixel_used_has_its_whole_window_in_the_tile():
@@ -69,6 +72,73 @@ def test_trained_weights_show_no_seam():
     pixels = np.array(Image.open(SHARED / "data/Set14/LR_bicubic/X2/comicx2.png"))[:129] / 255
     net = load(TRAINED)
     assert np.abs(upscale_image(pixels, net, tile=128) - upscale_image(pixels, net)).max() < 1 / 255
+
+
+def gated_net(channels=3, **options):
+    """Return a random network of two groups, whose output depends strongly on its channel means."""
+    torch.manual_seed(0)
+    net = MAT(channels, channels, **TINY | {"num_block": 2}, upscale=2, **options).eval().requires_grad_(False)
+    for group in net.body:
+        for layer in (group.lab.net[0], group.lab.net[2], *group.lab.net[4].attention[1::2]):
+            layer.weight *= 4
+    net.upsampler[0].weight /= 4
+    net.upsampler[0].bias += 0.5 * (channels == 1)  # Keeps the output from being clipped.
+    return net
+
+
+def dark_to_light(height=64, width=256):
+    """Return stripes on a ramp, so that the means differ between tiles, between colours and between orientations."""
+    ramp = np.linspace(0, 1, width)[:, None] * (0.9, 0.6, 0.2)
+    return (ramp + 0.1 * (np.arange(height) % 4 < 2)[:, None, None]).astype(np.float32)
+
+
+def tiling_error(pixels, net):
+    return np.abs(upscale_image(pixels, net, tile=64) - upscale_image(pixels, net)).mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "torch"}, {"self_ensemble": True}, {"channels": 1}], ids=str)
+def test_tiles_use_the_whole_images_channel_means(monkeypatch, options):
+    net, pixels = gated_net(**options), dark_to_light()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # A layer that leaves the fused kernels warns.
+        shared = tiling_error(pixels, net)
+    monkeypatch.setattr(channel_means, "can_share", lambda net: False)
+    assert shared < tiling_error(pixels, net) / 4
+
+
+def test_threads_can_tile_different_images_with_one_network():
+    net, images = gated_net(), [dark_to_light(), dark_to_light() / 4]
+    before = upscale_image(images[0], net)
+    expected = [upscale_image(pixels, net, tile=64) for pixels in images]
+    with ThreadPoolExecutor(2) as threads:
+        np.testing.assert_array_equal(list(threads.map(Upscaler(net, 64), images)), expected)
+    np.testing.assert_array_equal(upscale_image(images[0], net), before)
+
+
+def test_an_edited_lab_sees_only_tiles():
+    class Halved(LAB):
+        def forward(self, x):
+            return x + self.net(x) / 2
+
+    net = MAT(**TINY, upscale=2, backend="torch").eval()
+    net.body[0].lab = Halved(TINY["num_feat"], 1, 4, 3)
+    seen = sizes_seen(net)
+    upscale_image(noise(64, 128), net, tile=64)
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize(("shape", "tile_shape"), [((1, 300), (1, 100)), ((900, 1200), (700, 90))])
+def test_the_mosaic_samples_the_image_evenly_and_is_no_larger_than_a_tile(shape, tile_shape):
+    coordinates = np.moveaxis(np.indices(shape), 0, 2)
+    mosaic = channel_means.mosaic(coordinates, tile_shape, 64)
+    assert all(64 <= side <= max(limit, 64) for side, limit in zip(mosaic.shape, tile_shape, strict=False))
+    np.testing.assert_allclose(mosaic.mean((0, 1)), coordinates.mean((0, 1)), rtol=0.03)
+    assert (np.diff(mosaic[:8, :8, 1]) == 1).all()
+
+
+def test_the_mosaic_does_not_line_up_with_a_regular_pattern():
+    bars = np.broadcast_to((np.arange(1031) % 32 < 16)[:, None], (300, 1031, 1))  # One bar for each cell of the grid.
+    assert channel_means.mosaic(bars, (256, 256), 64).mean() == pytest.approx(0.5, abs=0.05)
 
 
 def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
