@@ -1,107 +1,96 @@
 """Giving every tile the channel attention of the whole image.
 
-Each LAB scales its channels by their means over its input, so a tile of sky would be scaled unlike the whole image. The
-exact means would take another full pass. They are estimated in one small pass over a mosaic of patches instead.
+Each LAB scales its channels by their means over its input, so a tile of sky would be scaled unlike the whole image.
+The means are measured on samples of the image before the first tile, and then fixed in a copy of the network.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mat_arch.archs.mat_arch import MAT, reflect_pad, without_autocast
+from mat_arch.archs.mat_arch import MAT, without_autocast
 from mat_arch.kernels import fusion
-
-PATCH = 8  # For the same area, many small patches estimate the means better than a few large ones.
-RIM = 3  # A patch's outer pixels are not averaged, because the convolutions there see the false edge to the next patch.
-MAX_MOSAIC_SIDE = 256  # 1024 patches, which are 0.5 % of a 12-megapixel image.
+from mat_arch.upscale.sampling import Sample
 
 
 def can_share(net: MAT) -> bool:
     """Return whether `net` runs as MAT does, and has an unedited LAB whose means its tiles can share."""
-    runs_as_mat = getattr(type(net), "restore", None) is MAT.restore and fusion.kind(net.body) == "Sequential"
+    runs_as_mat = type(net).restore is MAT.restore and fusion.kind(net.body) == "Sequential"
     return runs_as_mat and any(map(_has_published_lab, net.body))
 
 
-def mosaic(pixels: np.ndarray, tile_shape: tuple[int, int], min_side: int) -> np.ndarray:
-    """Return a mosaic of patches from all over (H, W, C) `pixels`, which needs no more memory than a tile.
+def with_fixed_means(net: MAT, samples: Iterable[Sample], run: Callable[[MAT, Any], object]) -> MAT:
+    """Return a copy of `net` whose LABs use their means over `samples`, which `run(net, pixels)` passes through it.
 
-    Each cell of a grid gives one patch, at a random place so that a regular pattern cannot line up with the grid. The
-    places depend only on the sizes, so results repeat, and all frames of an animation are sampled alike.
+    `run` may make several passes, for the orientations of a self-ensemble or the colours given to a grey network. Each
+    has its own means, which the copy uses in the same order, so tiles must go through `run` too. The copy shares the
+    weights, and `net` is not changed, so other threads can go on using it.
     """
-    counts = [max(min(side, MAX_MOSAIC_SIDE) // PATCH, -(-min_side // PATCH)) for side in tile_shape]
-    places = np.indices(counts) + np.random.default_rng(0).random((2, *counts))
-    indices = []
-    for place, count, length in zip(places, counts, pixels.shape[:2], strict=True):
-        padded = reflect_pad(torch.arange(length, device="cpu"), 0, min_side).numpy()  # as the network pads it
-        starts = (place / count * (len(padded) - PATCH + 1)).astype(int)
-        indices.append(padded[starts[..., None] + np.arange(PATCH)])
-    patches = pixels[indices[0][..., :, None], indices[1][..., None, :]]
-    return patches.swapaxes(1, 2).reshape(counts[0] * PATCH, counts[1] * PATCH, -1)
+    groups: dict[int, Any] = {i: group for i, group in enumerate(net.body) if _has_published_lab(group)}
+    measured = [_measure(net, groups, sample, run) for sample in samples]
+    body = list(net.body)
+    for i, group in groups.items():
+        passes = torch.stack([means[i] for means in measured]).mean(0)
+        labs = cycle([_fix_means(group.lab, means) for means in passes])
+        body[i] = _swap_lab(group, partial(lambda labs, x: next(labs), labs))
+    return _with_child(net, "body", nn.Sequential(*body))
 
 
-def with_fixed_means(net: MAT, run_mosaic: Callable[[MAT], object]) -> MAT:
-    """Return a copy of `net` whose LABs use the means that they find while `run_mosaic` runs it on a `mosaic`.
+def _measure(net: MAT, groups: dict[int, Any], sample: Sample, run: Callable[[MAT, Any], object]) -> dict[int, Tensor]:
+    """Return the (passes, C) means over `sample` of the LAB in each of `groups`."""
+    found: dict[int, list[Tensor]] = {i: [] for i in groups}
 
-    Each tile must then be run by the same calls as the mosaic was. The copy shares the weights, and `net` is not
-    changed, so other threads can go on using it.
-    """
-    groups, recorders = [], []
-    for group in net.body:
-        if _has_published_lab(group):
-            group = copy.copy(group)
-            group.ops = _FixedMeans(group.ops, group.lab)
-            recorders.append(group.ops)
-        groups.append(group)
-    fixed = copy.copy(net)
-    fixed._modules = {**net._modules, "body": nn.Sequential(*groups)}  # Assigning `body` would change `net` too.
-    run_mosaic(fixed)
-    for recorder in recorders:
-        recorder.replay = cycle(recorder.recorded)
-    return fixed
+    def record(i: int, x: Tensor) -> nn.Module:
+        lab = groups[i].lab
+        found[i].append(sample.means(lab.net[:4](x.contiguous(memory_format=torch.channels_last))))
+        return _fix_means(lab, found[i][-1])  # The LAB's own means would include the false edges.
+
+    last = max(groups)
+    body = list(net.body)[: last + 1]  # Nothing after the last LAB affects the means.
+    for i, group in groups.items():
+        body[i] = _swap_lab(group, partial(record, i))
+    body[last] = _with_child(body[last], "mabs", nn.ModuleList())
+    run(_with_child(net, "body", nn.Sequential(*body)), sample.pixels)
+    return {i: torch.stack(means) for i, means in found.items()}
 
 
-class _FixedMeans:
-    """Stands in for a group's `ops`, and hands the back end a LAB with fixed means in place of `lab`.
-
-    It records one for each pass over the mosaic, and replays them in order, because the means differ between the
-    orientations of a self-ensemble, and between the colours that a grey network is given.
-    """
-
-    def __init__(self, ops: Any, lab: nn.Module) -> None:
-        self.ops, self.lab = ops, lab
-        self.recorded: list[nn.Module] = []
-        self.replay: Iterator[nn.Module] | None = None
-
-    def chain(self, x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor:
-        if layer is self.lab and self.replay is None:
-            layer = _fix_means(layer, x)
-            self.recorded.append(layer)
-        elif layer is self.lab and self.replay is not None:
-            layer = next(self.replay)
-        return self.ops.chain(x, layer, residual=residual)
-
-
-def _fix_means(lab: Any, x: Tensor) -> nn.Module:
-    """Return a copy of `lab` that always uses its means over the middles of the patches in the mosaic's features `x`.
+def _fix_means(lab: Any, means: Tensor) -> nn.Module:
+    """Return a copy of `lab` that uses `means` whatever its input.
 
     They are folded into the bias of the layer that reads them, so the copy is an ordinary LAB, which back ends fuse.
     """
     with torch.inference_mode(False):  # Its parameters are ordinary tensors, as those of any other layer are.
         fixed = copy.deepcopy(lab)
     squeeze = fixed.net[4].attention[1]
-    with without_autocast(x.device):
-        features = lab.net[:4](x.to(squeeze.weight.dtype).contiguous(memory_format=torch.channels_last))
-        patches = features.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
-        means = patches[:, :, :, RIM:-RIM, :, RIM:-RIM].mean((0, 2, 3, 4, 5))
-        squeeze.bias.copy_(F.linear(means, squeeze.weight.flatten(1), squeeze.bias))
+    with without_autocast(means.device):
+        squeeze.bias.copy_(F.linear(means.to(squeeze.bias.dtype), squeeze.weight.flatten(1), squeeze.bias))
     squeeze.weight.zero_()
     return fixed
+
+
+def _swap_lab(group: Any, choose: Callable[[Tensor], nn.Module]) -> nn.Module:
+    """Return a copy of `group` that hands its back end `choose(x)` in place of its LAB. A hook would stop fusion."""
+
+    def chain(x: Tensor, layer: nn.Module, residual: Tensor | None = None) -> Tensor:
+        return group.ops.chain(x, choose(x) if layer is group.lab else layer, residual=residual)
+
+    swapped = copy.copy(group)
+    swapped.ops = SimpleNamespace(chain=chain)
+    return swapped
+
+
+def _with_child(module: Any, name: str, child: nn.Module) -> Any:
+    """Return a shallow copy of `module` with another child. Assigning the child would change `module` too."""
+    result = copy.copy(module)
+    result._modules = {**module._modules, name: child}
+    return result
 
 
 def _has_published_lab(group: Any) -> bool:

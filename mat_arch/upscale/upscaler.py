@@ -13,7 +13,7 @@ from torch import Tensor
 from mat_arch.archs.mat_arch import MAT
 from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.images.picture import has_alpha, max_value
-from mat_arch.upscale import alpha, channel_means, memory, tiling
+from mat_arch.upscale import alpha, channel_means, memory, sampling, tiling
 from mat_arch.upscale.precision import fastest_precision, runs_fused
 from mat_arch.utils.devices import autocast, cuda_math
 from mat_arch.utils.parsers import PRECISIONS
@@ -106,9 +106,8 @@ class Upscaler:
 
         net = self.net
         if count > 1 and channel_means.can_share(net):
-            height, width = (max(span.read.stop - span.read.start for span in axis) for axis in (rows, columns))
-            mosaic = channel_means.mosaic(pixels, (height, width), net.min_side)
-            net = channel_means.with_fixed_means(net, lambda copy: _forward(copy, mosaic))
+            shape = tuple(max(span.read.stop - span.read.start for span in axis) for axis in (rows, columns))
+            net = channel_means.with_fixed_means(net, sampling.samples(pixels, shape, net.min_side), _forward)
 
         def compute(row: slice, column: slice) -> Tensor:
             y = _forward(net, pixels[row, column])

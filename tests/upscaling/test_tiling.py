@@ -13,7 +13,7 @@ from PIL import Image
 
 from mat_arch import MAT, load, upscale_image
 from mat_arch.archs.mat_arch import LAB
-from mat_arch.upscale import channel_means, memory, tiling
+from mat_arch.upscale import channel_means, memory, sampling, tiling
 from mat_arch.upscale.upscaler import Upscaler
 from tests.tiny import SHARED, TINY
 from tests.upscaling.tools import TRAINED, doubled, filter_net, needs_shared, noise, random_net
@@ -37,9 +37,10 @@ def sizes_seen(net, max_pixels=np.inf, error=None):
 @pytest.mark.parametrize(("height", "width", "tile"), [(129, 129, 128), (1, 257, 128), (65, 100, 16), (130, 70, 33)])
 def test_tiles_give_the_whole_images_result_for_a_local_network(height, width, tile):
     net, pixels = filter_net([[0.1, 0.2, 0], [0, 0.3, 0.1], [0.2, 0, 0.1]]), noise(height, width) / 255
-    whole, seen = upscale_image(pixels, net), sizes_seen(net)
-    np.testing.assert_allclose(upscale_image(pixels, net, tile=tile), whole, atol=1e-6)
-    assert len(seen) == -(-height // tile) * -(-width // tile) + 1  # The mosaic takes one pass.
+    progress = []
+    tiled = Upscaler(net, tile, on_progress=progress.append)(pixels.astype(np.float32))
+    np.testing.assert_allclose(tiled, upscale_image(pixels, net), atol=1e-6)
+    assert len(progress) == -(-height // tile) * -(-width // tile)
 
 
 def test_every_pixel_used_has_its_whole_window_in_the_tile():
@@ -127,18 +128,31 @@ def test_an_edited_lab_sees_only_tiles():
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize(("shape", "tile_shape"), [((1, 300), (1, 100)), ((900, 1200), (700, 90))])
-def test_the_mosaic_samples_the_image_evenly_and_is_no_larger_than_a_tile(shape, tile_shape):
-    coordinates = np.moveaxis(np.indices(shape), 0, 2)
-    mosaic = channel_means.mosaic(coordinates, tile_shape, 64)
-    assert all(64 <= side <= max(limit, 64) for side, limit in zip(mosaic.shape, tile_shape, strict=False))
-    np.testing.assert_allclose(mosaic.mean((0, 1)), coordinates.mean((0, 1)), rtol=0.03)
-    assert (np.diff(mosaic[:8, :8, 1]) == 1).all()
+def test_a_large_images_means_come_from_mosaics(monkeypatch):
+    net, pixels = gated_net(), dark_to_light(96, 384)
+    monkeypatch.setattr(sampling, "MAX_PIXELS", 30_000)
+    shared = tiling_error(pixels, net)
+    monkeypatch.setattr(channel_means, "can_share", lambda net: False)
+    assert shared < tiling_error(pixels, net) / 4
 
 
-def test_the_mosaic_does_not_line_up_with_a_regular_pattern():
-    bars = np.broadcast_to((np.arange(1031) % 32 < 16)[:, None], (300, 1031, 1))  # One bar for each cell of the grid.
-    assert channel_means.mosaic(bars, (256, 256), 64).mean() == pytest.approx(0.5, abs=0.05)
+@pytest.mark.parametrize(
+    ("shape", "tile_shape"),
+    [((1, 300), (1, 100)), ((340, 512), (202, 216)), ((1, 9000), (1, 216)), ((3000, 4000), (900, 90))],
+)
+def test_samples_cover_the_image_evenly_and_are_no_larger_than_a_tile(shape, tile_shape):
+    coordinates = np.moveaxis(np.indices(shape, np.int16), 0, 2)
+    samples = list(sampling.samples(coordinates, tile_shape, 64))
+    sizes = np.array([sample.pixels.shape[:2] for sample in samples])
+    assert (sizes >= 64).all() and (sizes <= np.maximum(tile_shape, 64)).all() and sizes.prod(1).sum() <= 300_000
+    means = [sample.means(torch.from_numpy(sample.pixels).permute(2, 0, 1)[None]) for sample in samples]
+    np.testing.assert_allclose(torch.stack(means).mean(0), (np.array(shape) - 1) / 2, rtol=0.01)
+
+
+def test_mosaics_do_not_line_up_with_a_regular_pattern():
+    bars = np.broadcast_to((np.arange(1039) % 64 < 32)[:, None], (300, 1039, 1))  # One bar for each cell of the grid.
+    mosaics = [sample.pixels for sample in sampling.samples(bars, (256, 256), 64)]
+    assert np.mean(mosaics) == pytest.approx(0.5, abs=0.05)
 
 
 def test_the_whole_image_goes_at_once_unless_memory_is_short(monkeypatch):
