@@ -11,7 +11,7 @@ from mat_arch.archs.mat_arch import MAT
 
 MIN_TILE = 16
 # Neighbours cross-fade over this many input pixels on either side of their border. That hides the small step in tone
-# which comes from channel attention averaging over one tile and not over the image.
+# which comes from their different context, and from any layer that averages over a tile and not over the image.
 FADE = 16
 
 
