@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 # Every package is installed at the version in this file. `make lock` rewrites it.
 CONSTRAINTS ?= constraints.txt
@@ -20,7 +20,7 @@ test-newest:
 lock: $(VENV)/.installed
 	$(PIP) uv
 	printf 'pip\nwheel\nnatten\n' | cat requirements.txt requirements-dev.txt - | \
-		$(BIN)/uv pip compile - --universal --python-version 3.11 --no-annotate --quiet $(UPGRADE) \
+		$(BIN)/uv pip compile - --universal --python-version 3.14 --no-annotate --quiet $(UPGRADE) \
 		--custom-compile-command 'make lock' --output-file constraints.txt
 
 quickstart: $(VENV)/.installed

@@ -14,7 +14,7 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="MIT AND CC-BY-SA-4.0",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     # options/ travels inside the package, for `prepare options` and the quickstart.
     packages=[*find_packages(include=["mat_arch*"]), *OPTIONS],
     package_dir={"mat_arch.options": "options"},
@@ -25,6 +25,6 @@ setup(
     extras_require={
         "lpips": ["torchmetrics>=1.9", "huggingface_hub"],
         "natten": ["natten"],
-        "onnx": ["onnx", "onnx-ir", "onnxscript", "torch>=2.8"],
+        "onnx": ["onnx", "onnx-ir", "onnxscript"],
     },
 )

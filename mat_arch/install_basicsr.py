@@ -1,4 +1,4 @@
-"""Install BasicSR into this environment, on any Python version, without its unnecessary dependencies."""
+"""Install BasicSR into this environment, without its unnecessary dependencies."""
 
 import os
 import subprocess

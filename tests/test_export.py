@@ -30,7 +30,6 @@ def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="ONNX export needs torch 2.8")
 def test_one_onnx_file_of_standard_operators_serves_every_size():
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     net = checkpoint("a.pth", depth=3, dw_sizes=[1, 3, 7], qkv_bias=False)

@@ -12,15 +12,11 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 45
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.12", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"  # A second copy of torch's CUDA libraries would crowd the runner's disk.
@@ -40,7 +36,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.13"
+          python-version-file: .python-version
       - run: python -m pip install --constraint constraints.txt --editable . pytest
       - run: python -m mat_arch.install_basicsr
       - run: >-

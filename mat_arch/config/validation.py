@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
@@ -33,9 +33,6 @@ class Section(BaseModel):
         return {key: value.to_options() if isinstance(value, Section) else value for key, value in values.items()}
 
 
-AnySection = TypeVar("AnySection", bound=Section)
-
-
 def rule(text: str, holds: Callable[[Any], Any] = lambda value: True) -> WrapValidator:
     """Return a validator that answers any mistake in a value with "Make it `text`". `holds` is a further condition."""
 
@@ -51,7 +48,7 @@ def rule(text: str, holds: Callable[[Any], Any] = lambda value: True) -> WrapVal
     return WrapValidator(check)
 
 
-def validate(
+def validate[AnySection: Section](
     schema: type[AnySection], values: Any, where: str = "", homes: Options | None = None, **context: Any
 ) -> AnySection:
     """Validate `values`, the section named `where`, and raise InputError for the first mistake.

@@ -47,9 +47,7 @@ def _export_onnx(net: MAT, output: Path) -> str:
     try:
         from mat_arch.export.onnx_model import write_onnx
     except ImportError as error:
-        raise InputError(
-            f'ONNX export needs more packages ({error}): pip install onnx onnxscript "torch>=2.8"'
-        ) from None
+        raise InputError(f"ONNX export needs more packages ({error}): pip install onnx onnxscript") from None
     try:
         write_onnx(net, output)
     except RuntimeError as error:  # A user's own layer may branch on the image, or use an operator that ONNX lacks.

@@ -66,7 +66,7 @@ def why_not_fused(layers: Any) -> str:
 
 def position_biases(attn: Any) -> list[Tensor]:
     """Return the position bias tables of an MA layer as a list."""
-    return [table for table in attn.rpb]  # noqa: C416 (torch 2.7's compiler cannot trace list() here)
+    return list(attn.rpb)
 
 
 def attention_config(

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mat_arch.kernels.symbolic import trace
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Binding = tuple[Any, str, Any]  # An object or a namespace, a name in it, and the value that the name had.
 
 _WINDOW_PROBES = ((9, 3, 2), (64, 7, 9), (65, 9, 7), (70, 11, 5), (64, 11, 1), (67, 17, 3))  # length, size, dilation
@@ -26,7 +25,7 @@ _CONSTANTS = (ModuleType, FunctionType, int, float, str, tuple, type(None))
 _verdicts: dict[tuple[Any, ...], tuple[list[Binding], Any]] = {}
 
 
-def constant_under_compile(function: Function) -> Function:
+def constant_under_compile[Function: Callable[..., Any]](function: Function) -> Function:
     """Do what `torch.compiler.assume_constant_result` does, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -1,17 +1,14 @@
 """Replay a function as a CUDA graph. A GPU runs the launches of a training step faster than Python issues them."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
-
 _WARM_UP_CALLS = 3  # These compile the kernels and let cuDNN choose its algorithms, which a recording must not do.
 
 
-class GraphedFunction(Generic[Result]):
+class GraphedFunction[Result]:
     """Records the GPU work of `function` after a few ordinary calls, and from then on replays it without calling it.
 
     Every replay overwrites the same result tensors and gradients. Inputs of new shapes start the process again.

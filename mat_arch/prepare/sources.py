@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -12,9 +11,6 @@ from tqdm import tqdm
 
 from mat_arch.errors import InputError
 from mat_arch.images.reading import read_bgr
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def read_source(file: Path, min_side: int) -> np.ndarray:
@@ -25,7 +21,9 @@ def read_source(file: Path, min_side: int) -> np.ndarray:
     return image
 
 
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], label: str) -> Iterator[Result]:
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], label: str
+) -> Iterator[Result]:
     """Yield `function(item)` in order, with a progress bar. Threads suffice: OpenCV and NumPy release the GIL."""
     threads = cv2.getNumberOfCPUs()  # Unlike os.cpu_count, this respects a container's share.
     pending: deque[Future[Result]] = deque()  # Kept short, so that few results wait in memory.

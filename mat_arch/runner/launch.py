@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ import torch.distributed as dist
 from mat_arch.config.validation import Options
 from mat_arch.errors import InputError, command_line
 from mat_arch.utils.devices import choose_device
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -89,7 +87,7 @@ def _env_from_slurm(port: int | None) -> dict[str, str]:
     }
 
 
-def broadcast(value: T) -> T:
+def broadcast[T](value: T) -> T:
     """Return rank 0's `value` on every rank. The other ranks block until it arrives."""
     box: list[Any] = [value]
     if dist.is_initialized():

@@ -1,7 +1,7 @@
 """Replacement layers for the ablations. An option file can name any class that is decorated with `@variant`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,12 @@ from torch.nn import functional as F
 from mat_arch.archs.mat_arch import MIN_SIDE, conv
 
 Config = dict[str, Any]
-Layer = TypeVar("Layer", bound=type[nn.Module])
 
 VARIANTS: dict[str, dict[str, type[nn.Module]]] = {"attention": {}, "ffn": {}, "lab": {}}
 _MASK_VALUE = -1e4  # Added to the logits of padding. It is finite, even in fp16, as a window may be all padding.
 
 
-def variant(place: str) -> Callable[[Layer], Layer]:
+def variant[Layer: type[nn.Module]](place: str) -> Callable[[Layer], Layer]:
     """Register a layer class by name as a choice for `MATVariant`'s option `place`: "attention", "ffn" or "lab".
 
     An `ffn` or `lab` is built as `cls(config)`, and an `attention` as `cls(config, dilations, ops)`. All keep their

@@ -4,7 +4,6 @@ import io
 import math
 from copy import copy, deepcopy
 from os import PathLike
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,10 +22,8 @@ from mat_arch.utils.devices import choose_device
 from mat_arch.weights import DEFAULTS
 from mat_arch.weights.fitting import load
 
-AnyImage = TypeVar("AnyImage", np.ndarray, Image.Image)
 
-
-def upscale_image(
+def upscale_image[AnyImage: (np.ndarray, Image.Image)](
     image: AnyImage,
     weights: MAT | str | PathLike[str] | None = None,
     *,

@@ -33,8 +33,6 @@ def older_onnx(net, x, folder):
 
 
 def newer_onnx(net, x, folder):
-    if torch.__version__ < "2.8":
-        pytest.skip("ONNX export needs torch 2.8")
     return in_onnx_runtime(net, x, folder, dynamo=True, dynamic_shapes=DYNAMIC)
 
 

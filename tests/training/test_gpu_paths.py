@@ -71,7 +71,6 @@ def test_a_named_device_that_does_not_work_is_refused(name):
         devices.choose_device(name)
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch 2.9 added fp32_precision")
 @pytest.mark.parametrize("owner", ["backends", "backends.cuda.matmul", "backends.cudnn.conv"])
 @pytest.mark.parametrize("value", ["tf32", "ieee"])
 def test_fp32_turns_tf32_off_and_restores_the_callers_setting(request, owner, value):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton import knobs  # raises ImportError before Triton 3.4, which `dispatch.py` reports
+from triton import knobs
 
 INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 FP16_MAX = tl.constexpr(65504.0)
