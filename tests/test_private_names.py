@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module
+from torch.utils.flop_counter import FlopCounterMode
 
 from mat_arch.kernels import fusion
 from tests.tiny import ROOT
@@ -46,6 +47,12 @@ def test_transforms_and_batched_gradients_are_seen():
     x.register_hook(look)
     torch.autograd.grad(2 * x, x, torch.ones(3, 1), is_grads_batched=True)
     assert seen[:2] == [(False, False), (True, False)] and any(seen[2])
+
+
+def test_a_dispatch_mode_is_seen():
+    with FlopCounterMode(display=False):
+        assert torch._C._len_torch_dispatch_stack()
+    assert not torch._C._len_torch_dispatch_stack()
 
 
 def test_a_layer_lists_its_own_parameters():

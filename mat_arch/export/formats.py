@@ -61,7 +61,7 @@ def _export_onnx(net: MAT, output: Path) -> str:
 def _export_pth(net: MAT, output: Path) -> str:
     """Write the weights as both params and params_ema, so that the result is the same whichever a tool reads."""
     state, config, network_g = _contents(net)
-    published = not network_g and shapes_show(state, config)
+    published = not network_g and shapes_show(state, net.config)
     write_checkpoint(output, dict.fromkeys(PARAM_KEYS, state), None if published else config, network_g)
     note = "" if published else ". The configuration is stored too, as it cannot be inferred from the shapes"
     return f"×{net.upscale}, as params and params_ema{note}"

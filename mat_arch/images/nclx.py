@@ -19,7 +19,7 @@ def icc_profile(nclx: dict[str, Any], is_grey: bool) -> bytes | None:
     points = [nclx[f"color_primary_{name}_{axis}"] for name in ("red", "green", "blue", "white") for axis in "xy"]
     points = points if all(points) else list(_BT709_POINTS)  # libheif gives zeros for unspecified primaries.
     curve = (_to_linear(np.linspace(0, 1, 1024), transfer) * 65535).round().astype(np.uint16)
-    kind = "gray" if is_grey else "rgb"
+    kind: Any = "gray" if is_grey else "rgb"
     return imagecodecs.cms_profile(kind, whitepoint=points[6:], primaries=points[:6], transferfunction=curve)
 
 

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from mat_arch.archs.mat_arch import window_starts
 from mat_arch.kernels.triton import attention_kernels as kernels
-from mat_arch.kernels.triton.runtime import differentiable, has_tensor_cores, launch, operator
+from mat_arch.kernels.triton.runtime import (
+    ceil_div,
+    differentiable,
+    has_tensor_cores,
+    launch,
+    next_power_of_2,
+    operator,
+)
 
 SIDE = kernels.SIDE.value
 SHARED_COPIES = 64  # copies of the bias gradient: enough that atomic additions seldom collide, and quick to sum
@@ -28,7 +34,8 @@ def attention(
     span = max([size * dilations[i] for i, size in enumerate(sizes)])
     if qkv.shape[1] < span or qkv.shape[2] < span:
         raise ValueError(f"the windows span {span} pixels, but the features are {qkv.shape[1]} × {qkv.shape[2]}")
-    return _attend(qkv, list(biases), _cached_leads(qkv, sizes, dilations), sizes, dilations, heads, scale)[0]
+    leads = _cached_leads(qkv, sizes, dilations)
+    return _attend(qkv, list(biases), leads, tuple(sizes), tuple(dilations), heads, scale)[0]
 
 
 def _cached_leads(qkv: Tensor, sizes: Sequence[int], dilations: Sequence[int]) -> Tensor:
@@ -74,7 +81,7 @@ def _strip_table(qkv: Tensor, biases: list[Tensor], sizes: list[int], heads: int
     entries = max_size * (max_size + SIDE - 1) * (2 * max_size - 1) * SIDE
     # bf16 inputs get an fp16 table too: a bias does not need bf16's range, and fp16 has three more bits of precision.
     table = qkv.new_empty(heads, entries, dtype=torch.float32 if qkv.dtype == torch.float32 else torch.float16)
-    grid = (triton.cdiv(entries, TABLE_BLOCK), heads // len(sizes))
+    grid = (ceil_div(entries, TABLE_BLOCK), heads // len(sizes))
     launch(kernels.strip_table, grid, table, tuple(b.contiguous() for b in biases), tuple(sizes), max_size, TABLE_BLOCK)
     return table
 
@@ -82,9 +89,9 @@ def _strip_table(qkv: Tensor, biases: list[Tensor], sizes: list[int], heads: int
 def _plan(qkv: Tensor, sizes: list[int], dilations: list[int], heads: int) -> tuple[tuple[int, ...], dict[str, Any]]:
     """Return the launch grid, and the keyword arguments that all three kernels take."""
     batch, height, width, channels = qkv.shape
-    rows, columns = (max(d * triton.cdiv(length, d * SIDE) for d in dilations) for length in (height, width))
+    rows, columns = (max(d * ceil_div(length, d * SIDE) for d in dilations) for length in (height, width))
     dim, tensor_cores = channels // (3 * heads), has_tensor_cores(qkv.device)
-    padded = max(16, triton.next_power_of_2(dim))
+    padded = max(16, next_power_of_2(dim))
     # Wider heads and dtypes take fewer rows per step, to fit in registers and in the smallest GPUs' shared memory.
     step = (8 if padded < 64 else 4) // (1 if tensor_cores and qkv.dtype != torch.float32 else 2)
     return (columns * heads, rows, batch), {
@@ -111,8 +118,7 @@ def _empty_outputs(qkv: Tensor, biases: Any, leads: Any, sizes: Any, dilations: 
 SETTINGS = "Tensor[] biases, Tensor leads, int[] sizes, int[] dilations, int heads, float scale"
 
 
-@operator(f"attention(Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)", _empty_outputs)
-def _attend(
+def _forward(
     qkv: Tensor, biases: list[Tensor], leads: Tensor, sizes: list[int], dilations: list[int], heads: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     if heads % len(sizes) or qkv.shape[3] % (3 * heads):
@@ -152,7 +158,7 @@ def _attend_backward(
     rest = (log_sums.contiguous(), d_out.contiguous(), torch.empty_like(log_sums), d_qkv)
     sums = parts if biases else None
     launch(kernels.backward_queries, grid, *inputs, out.contiguous(), *rest, sums, copies, scale, **shared)
-    reach = triton.next_power_of_2(SIDE + 2 * (max(sizes) - 1))
+    reach = next_power_of_2(SIDE + 2 * (max(sizes) - 1))
     launch(kernels.backward_keys, grid, *inputs, *rest, scale, REACH=reach, **shared)
     return d_qkv, torch.sum(parts, 0, out=d_bias)
 
@@ -173,4 +179,6 @@ def _backward(ctx: Any, d_out: Tensor, _: Any) -> tuple[Any, ...]:
     return d_qkv, d_biases, None, None, None, None, None
 
 
-differentiable(_attend, _backward, _save)
+_attend = differentiable(
+    f"attention(Tensor qkv, {SETTINGS}) -> (Tensor, Tensor)", _forward, _empty_outputs, _save, _backward
+)

@@ -14,7 +14,17 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import differentiable, dot, has_tensor_cores, inline, launch, operator, saturate
+from mat_arch.kernels.triton.runtime import (
+    ceil_div,
+    differentiable,
+    dot,
+    has_tensor_cores,
+    inline,
+    launch,
+    next_power_of_2,
+    operator,
+    saturate,
+)
 
 BLOCK = tl.constexpr(64)  # rows, and outputs, that a program computes at a time
 NORM_BLOCK = 4096  # values per program in LayerNorm's backward pass
@@ -166,12 +176,7 @@ def _empty_output(
     return x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype if residual is None else residual.dtype)
 
 
-@operator(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift, Tensor? residual, float eps, "
-    "ScalarType dtype) -> Tensor",
-    _empty_output,
-)
-def _linear(*arguments: Any) -> Tensor:
+def _forward(*arguments: Any) -> Tensor:
     *tensors, eps, dtype = arguments
     out = _empty_output(*arguments)
     outputs, inputs = tensors[1].shape
@@ -185,7 +190,7 @@ def _linear(*arguments: Any) -> Tensor:
 
 
 def _blocks(length: int) -> int:
-    return triton.cdiv(length, BLOCK.value)
+    return ceil_div(length, BLOCK.value)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -220,7 +225,7 @@ def _weight_gradients(d_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the gradients of the weights and then of the biases, flattened."""
     total, shape = _empty_weight_gradients(d_out, x, dtype), (d_out.shape[1], x.shape[1])
     down, across = _blocks(shape[0]), _blocks(shape[1] + 1)
-    parts = total.new_empty(min(triton.cdiv(SUMMING_PROGRAMS, down * across), _blocks(len(x))), len(total))
+    parts = total.new_empty(min(ceil_div(SUMMING_PROGRAMS, down * across), _blocks(len(x))), len(total))
     grid = (down, across, len(parts))
     _launch(backward_weights, grid, d_out.contiguous(), x.contiguous(), parts, len(x), shape=shape, dtype=dtype)
     return torch.sum(parts, 0, out=total)
@@ -237,9 +242,9 @@ def _empty_norm_outputs(d_normed: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor
 def _norm_backward(d_normed: Tensor, x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, ...]:
     normed, d_x, d_affine = _empty_norm_outputs(d_normed, x)
     rows, inputs = x.shape
-    padded = triton.next_power_of_2(inputs)
+    padded = next_power_of_2(inputs)
     block = max(1, NORM_BLOCK // padded)
-    parts = d_affine.new_empty(triton.cdiv(rows, block), 2, inputs)
+    parts = d_affine.new_empty(ceil_div(rows, block), 2, inputs)
     tensors = [tensor.contiguous() for tensor in (d_normed, x, gain, shift)]
     launch(norm_backward, (len(parts),), *tensors, normed, d_x, parts, eps, rows, inputs, padded, block)
     return normed, d_x, torch.sum(parts, 0, out=d_affine)
@@ -261,7 +266,11 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_weight, d_bias = _weight_gradients(d_product, inputs, ctx.dtype).split([weight.numel(), len(weight)])
         d_weight = d_weight.view(weight.shape)
     gradients = d_x.view(x.shape), d_weight, d_bias, d_gain, d_shift, d_out, None, None
-    return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+    return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=False))
 
 
-differentiable(_linear, _backward, _save)
+_SCHEMA = (
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? gain, Tensor? shift, Tensor? residual, float eps, "
+    "ScalarType dtype) -> Tensor"
+)
+_linear = differentiable(_SCHEMA, _forward, _empty_output, _save, _backward)

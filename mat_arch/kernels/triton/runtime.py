@@ -3,7 +3,7 @@
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton import knobs
 
 INTERPRETED = tl.constexpr(knobs.runtime.interpret)
@@ -37,20 +38,42 @@ def inline(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
+def ceil_div(length: int, block: int) -> int:
+    """Return `triton.cdiv`, which on the host costs as much as a launch's other arithmetic together."""
+    return -(-length // block)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _is_eager(x: Tensor) -> bool:
+    """Return whether nothing records the operations on `x`. Torch's dispatcher, which is slow, is then not needed."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack()
+
+
+def _define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register `function` as a torch operator. `fake` allocates its outputs, for `torch.compile`."""
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mat_arch_triton::{name}", fake, lib=_library)
+    return getattr(torch.ops.mat_arch_triton, name).default
+
+
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Return a decorator that registers a torch operator. `fake` allocates its outputs, for `torch.compile`."""
+    """Return a decorator that makes a step of a backward pass an operator that `torch.compile` can record."""
 
     def register(function: Callable[..., Any]) -> Any:
-        name = _library.define(schema)
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mat_arch_triton::{name}", fake, lib=_library)
-        return getattr(torch.ops.mat_arch_triton, name).default
+        recorded = _define(schema, function, fake)
+        return lambda *arguments: (function if _is_eager(arguments[0]) else recorded)(*arguments)
 
     return register
 
 
-def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..., None]) -> None:
-    """Register an operator's backward pass.
+def differentiable(
+    schema: str, function: Callable[..., Any], fake: Callable[..., Any], save: Any, backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Return `function` as an operator with a backward pass. `save` and `backward` are as in `register_autograd`.
 
     Second derivatives raise an error, because torch would otherwise treat the backward kernels' outputs as constants.
     """
@@ -66,18 +89,44 @@ def differentiable(forward: Any, backward: Callable[..., Any], save: Callable[..
             raise NotImplementedError('the triton back end has no second derivatives: build MAT with backend="torch"')
         return backward(ctx, *gradients)
 
-    torch.library.register_autograd(forward, once, setup_context=setup_context)
+    class Eager(torch.autograd.Function):
+        """Takes the arguments twice: with their lists of tensors spread out for autograd, and as one tuple."""
+
+        @staticmethod
+        def forward(ctx: Any, *spread: Any) -> Any:
+            output = function(*spread[-1])
+            setup_context(ctx, spread[-1], output)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return *_spread(once(ctx, *gradients)), None
+
+    recorded = _define(schema, function, fake)
+    torch.library.register_autograd(recorded, once, setup_context=setup_context)
+
+    def call(*arguments: Any) -> Any:
+        if not _is_eager(arguments[0]):
+            return recorded(*arguments)
+        return Eager.apply(*_spread(arguments), arguments) if torch.is_grad_enabled() else function(*arguments)
+
+    return call
+
+
+def _spread(values: Sequence[Any]) -> list[Any]:
+    return [each for value in values for each in (value if type(value) is list else (value,))]
 
 
 def on(device: torch.device) -> Any:
     """Return a context manager that makes `device` the current GPU, and does nothing for a CPU."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    is_other_gpu = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_other_gpu else nullcontext()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
     with on(first.device):
-        kernel[grid](first, *arguments, **constants)
+        kernel[grid](first, *arguments, enable_fp_fusion=True, **constants)
 
 
 @cache

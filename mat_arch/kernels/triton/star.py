@@ -17,7 +17,14 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mat_arch.kernels.triton.runtime import differentiable, inline, launch, operator, saturate
+from mat_arch.kernels.triton.runtime import (
+    ceil_div,
+    differentiable,
+    inline,
+    launch,
+    operator,
+    saturate,
+)
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(16)
@@ -201,15 +208,15 @@ def star(hidden: Tensor, layers: Sequence[nn.Conv2d]) -> Tensor:
     `layers` are the depth-wise convolutions of an even number of groups of equal width.
     """
     taps = torch.cat([rows for layer in layers for rows in (layer.weight.flatten(1).T, layer.bias[None])])  # type: ignore[index]
-    return _star(hidden, taps, [layer.kernel_size[0] for layer in layers])
+    return _star(hidden, taps, tuple([layer.kernel_size[0] for layer in layers]))
 
 
 def _launch(kernel: Any, groups: int, sizes: list[int], hidden: Tensor, *tensors: Tensor | None, warps: int) -> None:
     batch, height, width, channels = hidden.shape
     group_width = channels // len(sizes)
     firsts = tuple(accumulate((size**2 + 1 for size in sizes), initial=0))
-    across = triton.cdiv(width, COLUMNS.value) * triton.cdiv(group_width, CHANNELS.value) * groups
-    grid = (across, triton.cdiv(height, ROWS.value), batch)
+    across = ceil_div(width, COLUMNS.value) * ceil_div(group_width, CHANNELS.value) * groups
+    grid = (across, ceil_div(height, ROWS.value), batch)
     launch(kernel, grid, hidden, *tensors, height, width, tuple(sizes), firsts, group_width, num_warps=warps)
 
 
@@ -217,8 +224,7 @@ def _empty_output(hidden: Tensor, *rest: Any) -> Tensor:
     return hidden.new_empty(*hidden.shape[:3], hidden.shape[3] // 2)
 
 
-@operator("star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _empty_output)
-def _star(hidden: Tensor, taps: Tensor, sizes: list[int]) -> Tensor:
+def _forward(hidden: Tensor, taps: Tensor, sizes: list[int]) -> Tensor:
     if taps.shape[0] != sum(size**2 + 1 for size in sizes) or taps.shape[1] * len(sizes) != hidden.shape[3]:
         raise ValueError(f"{len(sizes)} groups of {taps.shape[1]} filters do not fit {hidden.shape[3]} channels")
     out = _empty_output(hidden)
@@ -233,7 +239,7 @@ def _empty_gradients(d_out: Any, hidden: Tensor, taps: Tensor, *rest: Any) -> tu
 @operator("star_backward(Tensor d_out, Tensor hidden, Tensor taps, int[] sizes) -> (Tensor, Tensor)", _empty_gradients)
 def _star_backward(d_out: Tensor, hidden: Tensor, taps: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     d_hidden, d_taps = _empty_gradients(d_out, hidden, taps)
-    tiles = len(hidden) * triton.cdiv(hidden.shape[1], ROWS.value) * triton.cdiv(hidden.shape[2], COLUMNS.value)
+    tiles = len(hidden) * ceil_div(hidden.shape[1], ROWS.value) * ceil_div(hidden.shape[2], COLUMNS.value)
     inputs = (hidden.contiguous(), taps.contiguous())
     d_sums, parts = torch.empty_like(d_hidden), d_taps.new_empty(tiles, *taps.shape)
     _launch(star_gate, len(sizes) // 2, sizes, *inputs, d_out.contiguous(), d_sums, warps=8)
@@ -250,4 +256,6 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return *_star_backward(d_out, *ctx.saved_tensors, ctx.sizes), None
 
 
-differentiable(_star, _backward, _save)
+_star = differentiable(
+    "star(Tensor hidden, Tensor taps, int[] sizes) -> Tensor", _forward, _empty_output, _save, _backward
+)
