@@ -14,12 +14,12 @@ root=$(realpath -m "${AARCH64_DIR:-build/aarch64}")
 if [[ ! -e $root/installed ]]; then
     rm -rf "$root/system" "$root/packages"
     mkdir -p "$root"
-    mmdebstrap --variant=extract --architectures=arm64 --include=python3,libstdc++6 bookworm "$root/system"
+    mmdebstrap --variant=extract --architectures=arm64 --include=python3,libstdc++6 trixie "$root/system"
     # An older torch, whose aarch64 wheel needs no CUDA libraries. pip would choose its dependencies for x86-64, so they
     # are listed here.
     grep -v '^torch' constraints.txt > "$root/constraints.txt"
     "${PYTHON:-python3}" -m pip install --target "$root/packages" --constraint "$root/constraints.txt" --no-deps \
-        --python-version 3.11 --only-binary :all: --platform=manylinux{2014,_2_27,_2_28}_aarch64 \
+        --python-version 3.13 --only-binary :all: --platform=manylinux{2014,_2_27,_2_28}_aarch64 \
         torch==2.9.1 filelock fsspec jinja2 markupsafe mpmath networkx sympy typing-extensions \
         numba llvmlite numpy pytest iniconfig packaging pluggy pygments
     touch "$root/installed"
@@ -28,4 +28,4 @@ fi
 (($#)) || set -- tests/network/test_published.py -k numba --verbose
 # Neoverse N1 has NEON but not SVE, like Apple silicon.
 export PYTHONPATH=$root/packages
-exec qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.11" -m pytest "$@"
+exec qemu-aarch64 -cpu neoverse-n1 -L "$root/system" "$root/system/usr/bin/python3.13" -m pytest "$@"

@@ -85,7 +85,10 @@ def build(name: str, case: Case) -> Callable[[], object]:
 
     import mat_arch
     from benchmarks import peers
+    from mat_arch.kernels.numba import HAS_BF16
 
+    if name.endswith("bf16") and not HAS_BF16:
+        raise NotImplementedError("this CPU has no bf16 instructions")
     torch.set_num_threads(case.threads)
     torch.manual_seed(0)
     if name.startswith(MAT):
@@ -128,7 +131,7 @@ def serve(name: str, case: Case, path: str | None, pipe) -> None:
     warnings.simplefilter("ignore")
     try:
         call = open_onnx(name, case, path) if path else build(name, case)
-    except ImportError as error:
+    except (ImportError, NotImplementedError) as error:
         return pipe.send(str(error))
     before = psutil.Process().memory_info().rss
     pipe.send(None)

@@ -3,7 +3,7 @@
 import platform
 import re
 import statistics
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import psutil
@@ -21,7 +21,9 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
 
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "basicsr", "onnxruntime"))
+    names = "torch", "numba", "basicsr", "onnxruntime", "openvino"
+    versions = {each.name: each.version for each in distributions()}
+    packages = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
     processor = found[1] if found else platform.processor()
     hardware = f"{psutil.cpu_count()} cores, {processor} ({get_host_cpu_name()})"
     return f"{hardware}. Python {platform.python_version()}, {packages}."
