@@ -1,7 +1,7 @@
-"""Picture quality on ten ordinary kinds of file: PSNR, LPIPS and a sheet of pictures, beside bicubic and Real-ESRGAN.
+"""Picture quality on ten ordinary kinds of file: PSNR, LPIPS, DISTS and pictures, beside bicubic and Real-ESRGAN.
 
-MAT runs through the upscale command, on files in the format of each kind. LPIPS needs `pip install lpips
-huggingface_hub`, and downloads VGG16 from huggingface.co.
+MAT runs through the upscale command, on files in the format of each kind. `--lpips` needs `pip install lpips
+dists-pytorch huggingface_hub`, and downloads VGG16 from huggingface.co.
 
 examples:
   python -m benchmarks.quality score datasets/Open/held_out/GTmod4 --weights MAT_light_x4 --lpips \\
@@ -14,10 +14,11 @@ import argparse
 import contextlib
 import io
 import tempfile
-import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from mat_arch.images.finding import find_images
 from mat_arch.images.resize import mod_crop
 from mat_arch.upscale import main as upscale
 from mat_arch.utils.tables import format_table
+from mat_arch.weights.lpips_network import VGG_ON_THE_HUB
 
 Method = Callable[[list[Path]], list[np.ndarray]]  # From LR files to RGB results.
 
@@ -57,7 +59,7 @@ KINDS = {
     "Blur, JPEG 85": Kind("BICUBIC", ("jpeg",), 85, blur=0.4),
 }
 LPIPS_KINDS = ("PNG, bicubic", "JPEG 75", "WebP 75", "Noise, JPEG 85")
-LPIPS_SIDE = 224  # LPIPS is computed on the centre of each image, at the size that VGG was trained on.
+LPIPS_SIDE = 224  # LPIPS and DISTS are computed on the centre of each image, at the size that VGG was trained on.
 # scikit-image's public-domain and CC0 photographs: the kind of file, and the top and left of the detail shown.
 SHEET = [
     (data.astronaut, "JPEG 75", 40, 140),
@@ -115,45 +117,46 @@ def as_tensor(image: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(image).permute(2, 0, 1)[None] / 255
 
 
-def load_lpips() -> Callable[[np.ndarray, np.ndarray], float]:
-    """The `lpips` package's VGG metric, with torchvision's VGG16 weights as timm publishes them."""
+def load_distances() -> dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]:
+    """The VGG metrics of the `lpips` and `dists-pytorch` packages, with torchvision's VGG16 as timm publishes it."""
     import lpips
+    from DISTS_pytorch import DISTS
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
+    from torchvision.models import vgg16
 
-    with warnings.catch_warnings(action="ignore"):
-        metric = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False).requires_grad_(False)
-    vgg = load_file(hf_hub_download("timm/vgg16.tv_in1k", "model.safetensors"))
-    metric.net.load_state_dict({key: vgg[f"features.{key.partition('.')[2]}"] for key in metric.net.state_dict()})
-
-    def distance(*images: np.ndarray) -> float:
-        top, left = (max(side - LPIPS_SIDE, 0) // 2 for side in images[0].shape[:2])
-        crops = (as_tensor(image)[..., top : top + LPIPS_SIDE, left : left + LPIPS_SIDE] for image in images)
-        return float(metric(*crops, normalize=True))
-
-    return distance
+    vgg = vgg16()
+    vgg.load_state_dict(load_file(hf_hub_download(*VGG_ON_THE_HUB)), strict=False)  # Its classifier has other keys.
+    with patch("torchvision.models.vgg16", return_value=vgg):  # Both would download it from elsewhere.
+        return {"LPIPS": partial(lpips.LPIPS(net="vgg", verbose=False), normalize=True), "DISTS": DISTS()}
 
 
+def centre(image: np.ndarray) -> torch.Tensor:
+    top, left = (max(side - LPIPS_SIDE, 0) // 2 for side in image.shape[:2])
+    return as_tensor(image)[..., top : top + LPIPS_SIDE, left : left + LPIPS_SIDE]
+
+
+@torch.no_grad()
 def score(args: argparse.Namespace, methods: dict[str, Method], scratch: Path) -> None:
-    """Print each method's PSNR gain over bicubic by kind, how often it loses to bicubic, and its LPIPS."""
+    """Print each method's PSNR gain over bicubic by kind, how often it loses to bicubic, and its LPIPS and DISTS."""
     originals = [np.ascontiguousarray(mod_crop(rgb(path), args.scale)) for path in find_images(args.path)]
-    distance = load_lpips() if args.lpips else None
+    metrics = load_distances() if args.lpips else {}
     scores = {name: np.empty((len(KINDS), len(originals))) for name in methods}
-    distances: dict[str, list[float]] = {name: [] for name in methods}
+    distances = {metric: {name: [] for name in methods} for metric in metrics}
     for row, (label, kind) in enumerate(KINDS.items()):
         files = [write_input(each, kind, args.scale, scratch / f"{row}_{i}") for i, each in enumerate(originals)]
         for name, method in methods.items():
             pairs = list(zip(method(files), originals, strict=True))
             scores[name][row] = [psnr(*pair, args.scale) for pair in pairs]
-            if distance and label in LPIPS_KINDS:
-                distances[name] += [distance(*pair) for pair in pairs]
+            for metric in metrics if label in LPIPS_KINDS else ():
+                distances[metric][name] += [float(metrics[metric](*map(centre, pair))) for pair in pairs]
     gains = {name: values - scores["Bicubic"] for name, values in scores.items()}
     summaries = {label: lambda name, row=row: f"{gains[name][row].mean():+.2f}" for row, label in enumerate(KINDS)}
     summaries["Mean gain, dB"] = lambda name: f"{gains[name].mean():+.3f}"
     summaries["Mean PSNR, dB"] = lambda name: f"{scores[name].mean():.2f}"
     summaries[f"Worse than bicubic, of {scores['Bicubic'].size}"] = lambda name: str((gains[name] < 0).sum())
-    if distance:
-        summaries["LPIPS"] = lambda name: f"{np.mean(distances[name]):.3f}"
+    for metric, found in distances.items():
+        summaries[metric] = lambda name, found=found: f"{np.mean(found[name]):.3f}"
     print(format_table([{"": label} | {name: cell(name) for name in methods} for label, cell in summaries.items()]))
 
 
@@ -187,7 +190,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=int, default=4, choices=(2, 3, 4))
     parser.add_argument("--weights", nargs="+", default=[], help="weights to compare with the default ones")
     parser.add_argument("--real-esrgan", nargs="+", type=Path, metavar="PTH", help="the compact model's checkpoints")
-    parser.add_argument("--lpips", action="store_true", help=f"also score LPIPS, on: {'; '.join(LPIPS_KINDS)}")
+    parser.add_argument(
+        "--lpips", action="store_true", help=f"add LPIPS and DISTS, on: {'; '.join(LPIPS_KINDS)}"
+    )
     args = parser.parse_args(argv)
     methods: dict[str, Method] = {
         "Bicubic": lambda files: [resize(Image.open(file).convert("RGB"), args.scale) for file in files]
