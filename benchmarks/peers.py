@@ -1,5 +1,7 @@
 """The networks that MAT is measured against. Each raises ImportError if its package is not installed."""
 
+from unittest.mock import patch
+
 from torch import nn
 
 import mat_arch  # noqa: F401  (patches BasicSR so that it can be imported)
@@ -42,7 +44,8 @@ def swinir_light(height: int, width: int, scale: int = 4) -> nn.Module:
 
 
 def srformer_light(height: int, width: int, scale: int = 4) -> nn.Module:
-    from spandrel_extra_arches.architectures.SRFormer import SRFormer
+    with patch("torch.jit.script", lambda function: function, create=True):  # Its package needs what torch dropped.
+        from spandrel_extra_arches.architectures.SRFormer import SRFormer
 
     # Its constructor takes only square sizes.
     net, size = SRFormer(img_size=64, window_size=16, upscale=scale, **LIGHT), padded_size(height, width, 16)

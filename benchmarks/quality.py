@@ -31,6 +31,7 @@ from mat_arch.images.resize import mod_crop
 from mat_arch.upscale import main as upscale
 from mat_arch.utils.tables import format_table
 from mat_arch.weights.lpips_network import VGG_ON_THE_HUB
+from mat_arch.weights.pickles import read_pickle, reading_safely
 
 Method = Callable[[list[Path]], list[np.ndarray]]  # From LR files to RGB results.
 
@@ -102,7 +103,7 @@ def real_esrgan(checkpoints: list[Path], scale: int) -> Method:
     """The compact network with the mean of the checkpoints' weights. Below ×4, its result is shrunk with Lanczos."""
     from basicsr.archs.srvgg_arch import SRVGGNetCompact
 
-    states = [torch.load(path, weights_only=True)["params"] for path in checkpoints]
+    states = [read_pickle(path)["params"] for path in checkpoints]
     net = SRVGGNetCompact(3, 3, 64, 32, 4, "prelu").eval().requires_grad_(False)
     net.load_state_dict({key: sum(state[key] for state in states) / len(states) for key in states[0]})
 
@@ -127,7 +128,7 @@ def load_distances() -> dict[str, Callable[[torch.Tensor, torch.Tensor], torch.T
 
     vgg = vgg16()
     vgg.load_state_dict(load_file(hf_hub_download(*VGG_ON_THE_HUB)), strict=False)  # Its classifier has other keys.
-    with patch("torchvision.models.vgg16", return_value=vgg):  # Both would download it from elsewhere.
+    with patch("torchvision.models.vgg16", return_value=vgg), reading_safely():  # Both would download it elsewhere.
         return {"LPIPS": partial(lpips.LPIPS(net="vgg", verbose=False), normalize=True), "DISTS": DISTS()}
 
 
@@ -190,9 +191,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=int, default=4, choices=(2, 3, 4))
     parser.add_argument("--weights", nargs="+", default=[], help="weights to compare with the default ones")
     parser.add_argument("--real-esrgan", nargs="+", type=Path, metavar="PTH", help="the compact model's checkpoints")
-    parser.add_argument(
-        "--lpips", action="store_true", help=f"add LPIPS and DISTS, on: {'; '.join(LPIPS_KINDS)}"
-    )
+    parser.add_argument("--lpips", action="store_true", help=f"add LPIPS and DISTS, on: {'; '.join(LPIPS_KINDS)}")
     args = parser.parse_args(argv)
     methods: dict[str, Method] = {
         "Bicubic": lambda files: [resize(Image.open(file).convert("RGB"), args.scale) for file in files]

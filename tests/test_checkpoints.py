@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import pytest
 import safetensors.torch
@@ -100,13 +101,19 @@ def test_format_1_stays_readable_and_a_later_one_is_refused(tmp_path, state):
         load(stamped(2))
 
 
-def test_pickled_code_is_refused_and_not_run(tmp_path, state):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_is_refused_and_not_run(tmp_path, state, zipped):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     with pytest.raises(InputError, match=r"a\.pth: refused.*pickled code.*mkdir"):
-        load(saved({"params": state, "extra": MakesAFolder()}, tmp_path / "a.pth"))
+        load(
+            saved({"params": state, "extra": MakesAFolder()}, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+        )
+    (tmp_path / "a.pth").write_bytes(pickle.dumps(MakesAFolder()))  # The older format starts with pickles of its own.
+    with pytest.raises(InputError, match=r"a\.pth: refused.*pickled code.*mkdir"):
+        load(tmp_path / "a.pth")
     assert not (tmp_path / "ran").exists()
 
 

@@ -135,7 +135,8 @@ def test_spandrel_says_why_it_refuses_a_file(changes, message):
         spandrel.ModelLoader().load_from_state_dict(dict(MAT(**TINY).state_dict()) | changes)
 
 
-def test_the_other_mat_keeps_its_name_and_other_networks_still_load():
+def test_the_other_mat_keeps_its_name_and_other_networks_still_load(monkeypatch):
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)  # Torch has dropped it.
     from spandrel.architectures.Compact import Compact
     from spandrel_extra_arches import EXTRA_REGISTRY
 

@@ -3,8 +3,6 @@
 import json
 import pickle
 import re
-import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
 from copy import copy
@@ -19,6 +17,7 @@ from mat_arch.archs.mat_arch import RECORD_KEY
 from mat_arch.errors import InputError, is_out_of_memory
 from mat_arch.utils.files import atomic_write
 from mat_arch.weights import NAMES_HINT, locate
+from mat_arch.weights.pickles import read_pickle
 from mat_arch.weights.shapes import shapes_show
 
 FORMAT_VERSION = 1
@@ -46,7 +45,7 @@ def read_file(path: str | PathLike[str]) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path}: no such file. Check the path.")
     try:
-        content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
+        content = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_pickle(path)
     except Exception as error:  # The exception type depends on where the file is damaged.
         if isinstance(error, PermissionError) or is_out_of_memory(error):
             raise
@@ -160,13 +159,3 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         metadata = {name: text for name, text in (file.metadata() or {}).items() if name == METADATA_KEY}
         return {name: file.get_tensor(name) for name in file.keys()} | metadata  # noqa: SIM118 (not a dict)
-
-
-def _read_pickle(path: Path) -> Any:
-    if zipfile.is_zipfile(path):  # torch.load does not verify the checksums that torch.save wrote.
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                if member.CRC:  # Zero if the writer turned checksums off.
-                    archive.read(member)
-    with warnings.catch_warnings(action="ignore"):  # torch's warnings suggest unsafe ways to load the file.
-        return torch.load(path, map_location="cpu", weights_only=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mat_arch.errors import InputError, command_line
 from mat_arch.weights.checkpoints import read_file
+from mat_arch.weights.pickles import reading_safely
 
 BACKBONES = {"vgg": "vgg16", "alex": "alexnet", "squeeze": "squeezenet1_1"}  # With torchvision's name for each.
 VGG_ON_THE_HUB = "timm/vgg16.tv_in1k", "model.safetensors"  # torchvision's weights, in a format that holds no code.
@@ -37,7 +38,8 @@ def lpips_network(net: str, weights: str | None, device: str = "cpu") -> nn.Modu
     try:
         file = weights or (net == "vgg" and hf_hub_download(*VGG_ON_THE_HUB))
         source = _as_torchvisions_download(BACKBONES[net], Path(file).expanduser()) if file else nullcontext()
-        with source, torch.random.fork_rng([]):  # The backbone starts random, which must not change a run's draws.
+        # The backbone starts random, which must not change a run's draws. The heads are in torch's older format.
+        with source, torch.random.fork_rng([]), reading_safely():
             network: Any = LearnedPerceptualImagePatchSimilarity(net).net  # type: ignore[arg-type]
     except InputError:
         raise

@@ -20,6 +20,8 @@ DYNAMIC = ({axis: Dim(name) for axis, name in AXES.items()},)
 
 
 def traced(net, x, folder):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     torch.jit.trace(net, x).save(folder / "net.pt")
     return torch.jit.load(folder / "net.pt")
 

@@ -1,5 +1,7 @@
 """Under a transform of torch that the kernels cannot serve, `auto` gives what the plain layers give."""
 
+import io
+
 import pytest
 import torch
 from torch import func
@@ -102,7 +104,11 @@ def test_fake_and_meta_tensors_give_the_shape_and_leave_nothing_behind():
     assert error(net(X), lively("torch")(X)) < 2e-5
 
 
-@pytest.mark.parametrize("transform", [TRANSFORMS["vmap"], with_dual_numbers, lambda net: torch.jit.trace(net, X)])
+def with_the_older_onnx_exporter(net):
+    torch.onnx.export(net, (X,), io.BytesIO(), dynamo=False)
+
+
+@pytest.mark.parametrize("transform", [TRANSFORMS["vmap"], with_dual_numbers, with_the_older_onnx_exporter])
 def test_a_back_end_asked_for_by_name_says_why_it_cannot_run(transform):
     with pytest.raises(InputError, match="use auto or torch"):
         transform(lively("numba"))

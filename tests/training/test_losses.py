@@ -2,6 +2,8 @@
 
 import re
 import sys
+from functools import partial
+from unittest.mock import patch
 
 import lpips
 import numpy as np
@@ -61,7 +63,8 @@ def test_lpips_is_that_of_the_lpips_package(tmp_path, monkeypatch, net):
     torch.manual_seed(0)
     for name in ("normal_", "kaiming_uniform_") if net == "vgg" else ():  # Its unused classifier takes seconds to fill.
         monkeypatch.setattr(torch.nn.init, name, lambda *_, **__: None)
-    theirs, file = lpips.LPIPS(net=net, pnet_rand=True, verbose=False), str(tmp_path / "backbone.safetensors")
+    with patch("torch.load", partial(torch.load, weights_only=False)):  # Its heads are in torch's older format.
+        theirs, file = lpips.LPIPS(net=net, pnet_rand=True, verbose=False), str(tmp_path / "backbone.safetensors")
     save_file(
         {re.sub(r"^slices?\.?\d", "features", key): value for key, value in theirs.net.state_dict().items()}, file
     )
