@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
 
 # Test processes share the cores, so their idle threads must sleep and not spin.
 test: $(VENV)/.test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # The tests again, in a fresh environment with the newest release of every package.
 test-newest:
@@ -24,7 +24,7 @@ lock: $(VENV)/.installed
 		--custom-compile-command 'make lock' --output-file constraints.txt
 
 quickstart: $(VENV)/.installed
-	$(BIN)/python -m mat_arch.quickstart
+	$(BIN)/python -m mat_arch.quickstart $(addprefix --iterations ,$(ITERATIONS))
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

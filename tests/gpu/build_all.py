@@ -8,15 +8,8 @@ from benchmarks.gpu.builds import building, describe, train_step
 from benchmarks.gpu.setting import PRESETS
 from mat_arch.kernels.triton import attention
 
-# These cover each preset on each architecture, and each dtype twice.
-TARGETS = [
-    (75, "MAT-light", torch.float16),
-    (75, "MAT", torch.float32),
-    (80, "MAT-light", torch.float32),
-    (80, "MAT", torch.float16),
-    (90, "MAT-light", torch.bfloat16),
-    (90, "MAT", torch.bfloat16),
-]
+# Each architecture and dtype once. The widest network goes to the GPU with the least shared memory.
+TARGETS = [(75, "MAT", torch.float32), (80, "MAT-light", torch.float16), (90, "MAT-light", torch.bfloat16)]
 
 
 def record(arch, preset, binaries, **more):

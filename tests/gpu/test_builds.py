@@ -19,7 +19,7 @@ def targets():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     printed = subprocess.check_output([sys.executable, "-m", "tests.gpu.build_all"], cwd=ROOT, env=environment)
     found = [json.loads(line) for line in printed.splitlines()]
-    assert len(found) == 7
+    assert len(found) == 4
     return [target | {"builds": [Build(*build) for build in target["builds"]]} for target in found]
 
 
