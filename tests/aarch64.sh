@@ -15,6 +15,7 @@ if [[ ! -e $root/installed ]]; then
     rm -rf "$root/system" "$root/packages"
     mkdir -p "$root"
     mmdebstrap --variant=extract --architectures=arm64 --include=python3,libstdc++6 trixie "$root/system"
+    ln -s usr/lib "$root/system/lib"  # Programs look for their loader there.
     # An older torch, whose aarch64 wheel needs no CUDA libraries. pip would choose its dependencies for x86-64, so they
     # are listed here.
     grep -v '^torch' constraints.txt > "$root/constraints.txt"
