@@ -4,6 +4,7 @@ Samples form one endless stream of shuffled epochs, and each has its own seed fo
 resume nor the number of workers, devices or accumulation steps changes what an iteration sees.
 """
 
+import multiprocessing
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -110,6 +111,8 @@ def build_train_loader(
     loader.worker_init_fn = init_worker
     if workers and opt["dist"] and opt["num_gpu"]:  # A process that uses NCCL must not fork.
         loader.multiprocessing_context = "spawn"
+    elif workers and multiprocessing.get_start_method() == "forkserver":  # Or each worker would import torch anew.
+        multiprocessing.set_forkserver_preload([__name__])
     return loader
 
 
