@@ -32,7 +32,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.test
-	$(PIP) --no-deps openvino==2026.2.1  # Its one other requirement would send telemetry. 2026.4 and 2026.5 crash under AVX2.
+	$(PIP) --no-deps openvino  # Its one other requirement would send telemetry.
 	$(BIN)/python -m benchmarks.cpu
 
 # BasicSR goes in by itself: see docs/install.md.

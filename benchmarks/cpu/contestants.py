@@ -105,7 +105,7 @@ def build(name: str, case: Case) -> Callable[[], object]:
         precision = "bf16" if name in OPENVINO_BF16 else "f32"
         settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": case.threads}
         with torch.no_grad():
-            model = openvino.convert_model(net, example_input=x, input=x.shape)
+            model = openvino.convert_model(torch.export.export(net, (x,)), input=x.shape)
         request = openvino.compile_model(model, "CPU", settings).create_infer_request()
         return lambda: request.infer(x.numpy(), share_inputs=True, share_outputs=True)
     if name == SWINIR_COMPILED:
@@ -152,6 +152,17 @@ class Contestant:
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(name, case, path, theirs))
         self.process.start()
+        theirs.close()
+
+    def warm_up(self) -> str | None:
+        """Make the first call. Return why the network cannot run, if it cannot."""
+        try:
+            if not (missing := self.pipe.recv()):
+                self.call()
+                self.seconds.clear()
+        except EOFError:  # OpenVINO 2026.4 and 2026.5 crash when they are limited to AVX2. 2026.2.1 does not.
+            return "its process crashed"
+        return missing
 
     def call(self) -> None:
         self.pipe.send(True)
@@ -165,13 +176,10 @@ def time_case(case: Case, rounds: int, budget: float) -> list[Contestant]:
     started, running = [Contestant(name, case, path) for name, path in paths.items()], []
     try:
         for contestant in started:
-            if missing := contestant.pipe.recv():
+            if missing := contestant.warm_up():
                 print(f"skipped {contestant.name}: {missing}")
             else:
                 running.append(contestant)
-        for contestant in running:
-            contestant.call()
-            contestant.seconds.clear()
         for _ in range(rounds):
             for contestant in running:
                 if sum(contestant.seconds) < budget:
