@@ -1,5 +1,6 @@
 """Times each network in its own process, so that it shares no memory or libraries with the others."""
 
+import io
 import multiprocessing
 import os
 import resource
@@ -105,8 +106,8 @@ def build(name: str, case: Case) -> Callable[[], object]:
         precision = "bf16" if name in OPENVINO_BF16 else "f32"
         settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": case.threads}
         with torch.no_grad():
-            model = openvino.convert_model(torch.export.export(net, (x,)), input=x.shape)
-        request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+            torch.onnx.export(net, (x,), file := io.BytesIO(), dynamo=False)
+        request = openvino.compile_model(openvino.convert_model(file), "CPU", settings).create_infer_request()
         return lambda: request.infer(x.numpy(), share_inputs=True, share_outputs=True)
     if name == SWINIR_COMPILED:
         net.compile()
