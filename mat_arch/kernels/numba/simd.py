@@ -17,8 +17,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 CHOSEN_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 FEATURES = (codegen.get_host_cpu_features() if CHOSEN_FEATURES is None else CHOSEN_FEATURES).split(",")
-HAS_MASKS = any(feature.startswith("+avx") for feature in FEATURES)  # NEON and SSE cannot mask a load or a store
-LANES = 16 if "+avx512dq" in FEATURES else 8 if HAS_MASKS else 4
+LANES = 16 if "+avx512dq" in FEATURES else 8 if "+avx" in FEATURES or "+avx2" in FEATURES else 4
+HAS_FAST_MASKS = LANES == 16  # NEON and SSE cannot mask a load or a store, and AMD's AVX2 does so slowly
 REGISTERS = 16 if LANES < 16 and binding.get_process_triple().startswith("x86") else 32
 HAS_BF16 = LANES == 16 and "+avx512bf16" in FEATURES
 
@@ -124,9 +124,9 @@ class Emitter:
     def masked(self, access: Callable[[Grid], Grid], masks: Grid | None) -> Grid:
         """Emit `access(masks)`, which loads or stores a block. None stands for all lanes.
 
-        Where the processor has no masks, LLVM branches on every lane. So one branch skips that if all lanes are set.
+        Where masks are slow, or missing so that LLVM branches on every lane, one branch skips them if all are set.
         """
-        if HAS_MASKS or masks is None:
+        if HAS_FAST_MASKS or masks is None:
             return access(masks or EVERY)
         b = self.builder
         with b.if_else(self.all_lanes(masks), likely=True) as (all_set, some_set):
