@@ -64,7 +64,8 @@ def first_calls(folder: Path) -> Iterator[tuple[str, str]]:
     """Yield (label, result) for the extra time of a process's first call, with a warm and a cold kernel cache."""
     for train in (False, True):
         cache, code = str(folder / f"cache-{train}"), FIRST_CALL.format(train=train)
-        cold, *warm = (float(python("-c", code, folder=folder, NUMBA_CACHE_DIR=cache)[1]) for _ in range(4))
+        outputs = [python("-c", code, folder=folder, NUMBA_CACHE_DIR=cache)[1] for _ in range(4)]
+        cold, *warm = (float(output.split()[0]) for output in outputs)
         what = "training step" if train else "inference"
         yield f"First {what} in a process", f"{statistics.median(warm):.2f} s extra, or {cold:.1f} s with a cold cache"
 
