@@ -78,7 +78,9 @@ def _module(name: str) -> ModuleType:
 
 
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    """Compute `F.pixel_shuffle` with one copy. That takes two on a feature map with padded rows."""
+    """Compute `F.pixel_shuffle` with one copy. That takes two on a feature map of the CPU kernels."""
+    if not torch.compiler.is_compiling():  # The result is torch's, so the kernels' spare memory cannot hold it.
+        _module("numba").POOL.drop_large()
     batch, channels, height, width = x.shape
     cells = x.unflatten(1, (channels // factor**2, factor, factor)).permute(0, 1, 4, 2, 5, 3)
     return cells.reshape(batch, channels // factor**2, height * factor, width * factor)

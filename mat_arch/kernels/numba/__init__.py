@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mat_arch.kernels.fusion import position_biases
 from mat_arch.kernels.numba import ops
+from mat_arch.kernels.numba.memory import POOL as POOL
 from mat_arch.kernels.numba.simd import HAS_BF16 as HAS_BF16
 
 

@@ -41,6 +41,11 @@ class Pool:
         weakref.finalize(view, self._release, buffer).atexit = False
         return torch.from_numpy(view)
 
+    def drop_large(self) -> None:
+        """Give the large buffers that are not in use back to the system."""
+        with self.lock:
+            self._evict(0, True)
+
     def _release(self, buffer: np.ndarray) -> None:
         size = buffer.size
         with self.lock:
