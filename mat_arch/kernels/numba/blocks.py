@@ -15,7 +15,7 @@ from mat_arch.kernels.numba.dense import Dense
 from mat_arch.kernels.numba.memory import new_planes, new_planes_with_margin
 from mat_arch.kernels.numba.precision import BF16, FP32, Precision
 
-BAND = 250  # rows that `star_block` processes at once; with MSConv's margins, a multiple of the tile height
+BAND = 246  # rows that `star_block` processes at once; with MSConv's margins, a multiple of the tile height
 
 
 class Settings(NamedTuple):

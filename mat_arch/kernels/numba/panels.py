@@ -23,7 +23,7 @@ from mat_arch.kernels.numba.simd import (
 from mat_arch.kernels.numba.tiles import PIXELS, ROWS, channel, read, write
 
 # Channels accumulated in registers at once. It is even, and divides MAT's channel counts (see also ROWS in tiles.py).
-OUTPUTS = 6 if REGISTERS > 6 * ROWS else 2
+OUTPUTS = REGISTERS * 3 // 4 // ROWS // 2 * 2
 
 
 class PanelFunctions(NamedTuple):

@@ -11,7 +11,7 @@ from numba import float32
 from mat_arch.kernels.numba.launch import View, step
 from mat_arch.kernels.numba.simd import LANES, at, column_numbers, get, lane_numbers, load, prefetch, store
 
-ROWS = 2 if LANES == 8 else 4  # a matrix product's 6 × ROWS sums fill 3/4 of AVX2's, AVX-512's or NEON's registers
+ROWS = 3 if LANES == 8 else 4  # a matrix product's OUTPUTS × ROWS sums fill up to 3/4 of the registers
 PIXELS = ROWS * LANES
 
 
