@@ -5,7 +5,7 @@
 #   tests/aarch64.sh                                        # against the published outputs and gradients
 #   tests/aarch64.sh tests/network/test_numba.py -k gelu    # or any other arguments for pytest
 #
-# With compiling, that takes about 17 minutes of one core.
+# With compiling, that takes about half an hour of one core.
 # The first run installs into AARCH64_DIR (default: build/aarch64). Delete that folder to install again.
 set -euo pipefail
 cd "$(dirname "$0")/.."
