@@ -12,7 +12,7 @@ from mat_arch.weights import DEFAULT_SCALE
 
 _EXAMPLES = (
     *("photo.jpg -o big.png", "photo.heic -o big.png --width 6000", "photos/ -o big/ --scale 2 --compare"),
-    *("photo.jpg -o big.png --sharp", "photos/ -o big/ --weights net_g_latest.pth"),
+    "photos/ -o big/ --weights net_g_latest.pth",
 )
 
 
@@ -21,9 +21,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="PNG, JPEG, HEIC, AVIF, WebP, TIFF, BMP, GIF or folders")
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="output folder, or file name for one input")
-    choose = parser.add_mutually_exclusive_group().add_argument
-    choose("--sharp", action="store_true", help="use weights that look crisper, but invent fine texture")
-    choose("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the shipped weights)")
+    add("--weights", type=Path, metavar="F", help="a .pth or .safetensors file (default: the shipped weights)")
     add("--scale", type=float, metavar="S", help=f"such as 1.5 or 8 (default: {DEFAULT_SCALE}, or that of --weights)")
     add("--width", type=int, metavar="W", help="the output's width in pixels; alone, it keeps the aspect ratio")
     add("--height", type=int, metavar="H", help="the output's height in pixels; alone, it keeps the aspect ratio")
@@ -53,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
 
         jobs = plan_jobs(args.inputs, args.output, args.format, args.compare)
         settings = {key: getattr(args, key) for key in ("tile", "precision", "overwrite", "keep_metadata")}
-        counts = run_jobs(jobs, args.weights, args.sharp, size, args.self_ensemble, args.device, **settings)
+        counts = run_jobs(jobs, args.weights, size, args.self_ensemble, args.device, **settings)
     if counts is not None:
         kept = f", {counts['kept']} there already (--overwrite redoes them)" if counts["kept"] else ""
         failed = f", {counts['failed']} failed" if counts["failed"] else ""

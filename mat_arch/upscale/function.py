@@ -19,7 +19,7 @@ from mat_arch.upscale.frames import peak_pixels, upscale_picture
 from mat_arch.upscale.sizes import OutputSize
 from mat_arch.upscale.upscaler import Upscaler
 from mat_arch.utils.devices import choose_device
-from mat_arch.weights import DEFAULTS, SHARP
+from mat_arch.weights import DEFAULTS
 from mat_arch.weights.fitting import load
 
 
@@ -27,7 +27,6 @@ def upscale_image[AnyImage: (np.ndarray, Image.Image)](
     image: AnyImage,
     weights: MAT | str | PathLike[str] | None = None,
     *,
-    sharp: bool = False,
     scale: float | None = None,
     width: int | None = None,
     height: int | None = None,
@@ -44,20 +43,16 @@ def upscale_image[AnyImage: (np.ndarray, Image.Image)](
     The result's size is given by `scale` (by default 4), or by `width`, `height` or both. The network is the package's
     nearest one that reaches that size, unless you give `weights`: a file or a name such as "MAT_light_real_x4", which
     runs on the best device, or a network, which runs where it is. `scale` can then only be the network's own.
-    `sharp` takes the package's weights that look crisper, but invent fine texture.
 
     `tile` is the maximum side of a tile in input pixels. Without it, tiles are used only if memory is low. EXIF and XMP
     data that identifies a place or a device is dropped, unless `keep_metadata` is true. `precision` is fp32, tf32, bf16
     or fp16. By default it is bf16 for 8-bit images on a CPU that has it, and otherwise fp32.
     """
-    if sharp and weights is not None:
-        raise InputError("sharp chooses among the package's weights, so it cannot go with `weights`. Leave one out.")
     size = OutputSize(scale, width, height)
     picture = _read_or_raise(image) if isinstance(image, Image.Image) else Picture(_validate_array(image))
     picture = picture if keep_metadata else picture.without_private_data()
     sides = picture.pixels.shape[1], picture.pixels.shape[0]
-    shipped = SHARP if sharp else DEFAULTS
-    source = shipped[size.network_scale(*sides, shipped)] if weights is None else weights
+    source = DEFAULTS[size.network_scale(*sides, DEFAULTS)] if weights is None else weights
     net = source if isinstance(source, MAT) else load(source).to(choose_device())
     if weights is not None:
         size = size.for_weights("the network" if net is weights else weights, net.upscale)

@@ -15,22 +15,19 @@ from mat_arch.upscale.batch import Batch
 from mat_arch.upscale.jobs import Job
 from mat_arch.upscale.sizes import OutputSize
 from mat_arch.utils.devices import choose_device
-from mat_arch.weights import DEFAULTS, SHARP
 from mat_arch.weights.fitting import load
 
 
 def run_jobs(
     jobs: Sequence[Job],
     weights: Path | None,
-    sharp: bool,
     size: OutputSize,
     self_ensemble: bool,
     device_name: str | None,
     **settings: Any,
 ) -> Counter[str] | None:
     """Run `jobs` in a `Batch` with `settings`. Return its counts, summed over all processes, on rank 0 only."""
-    files = [weights] if weights else size.needed_weights(SHARP if sharp else DEFAULTS)
-    nets = [load(file, self_ensemble=self_ensemble) for file in files]
+    nets = [load(file, self_ensemble=self_ensemble) for file in ([weights] if weights else size.default_weights())]
     size = size.for_weights(weights, nets[0].upscale) if weights else size
     device = choose_device(device_name)
     if device.type == "cuda":

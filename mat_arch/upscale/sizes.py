@@ -1,12 +1,12 @@
 """The size that the user asks for, and the weights that reach it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 
 from mat_arch.errors import InputError
-from mat_arch.weights import DEFAULT_SCALE
+from mat_arch.weights import DEFAULT_SCALE, DEFAULTS
 
 MAX_SCALE = 1000
 MAX_SIDE = 1_000_000  # The most that libpng reads.
@@ -57,9 +57,9 @@ class OutputSize:
         """Return the smallest of `scales` that reaches the result's size for this input, or else the largest."""
         return _reaching(self._factor_for(width, height), scales)
 
-    def needed_weights(self, files: Mapping[int, Path]) -> list[Path]:
-        """Return those of `files`, which are listed by scale, that some image may need."""
-        return [files[_reaching(self.factor, files)]] if self.factor else list(files.values())
+    def default_weights(self) -> list[Path]:
+        """Return the files of the package's weights that some image may need."""
+        return [DEFAULTS[_reaching(self.factor, DEFAULTS)]] if self.factor else list(DEFAULTS.values())
 
     def for_weights(self, name: object, scale: int) -> "OutputSize":
         """Return the size for weights that the user chose, which upscale by `scale`. Another scale is refused."""

@@ -7,8 +7,7 @@ DEFAULT_SCALE = 4
 IMAGE_LIST = Path(__file__).with_name("images.csv")  # The training images, with their credits.
 DEFAULTS = {scale: Path(__file__).with_name(f"MAT_light_real_x{scale}.safetensors") for scale in (2, 3, 4)}
 FOR_BENCHMARKS = {scale: Path(__file__).with_name(f"MAT_light_x{scale}.safetensors") for scale in DEFAULTS}
-SHARP = {scale: Path(__file__).with_name(f"MAT_light_sharp_x{scale}.safetensors") for scale in (2, 4)}
-NAMES = {file.stem: file for files in (FOR_BENCHMARKS, DEFAULTS, SHARP) for file in files.values()}
+NAMES = {file.stem: file for file in (*FOR_BENCHMARKS.values(), *DEFAULTS.values())}
 NAMES_HINT = f"The package's own weights are named {', '.join(NAMES)}."
 
 

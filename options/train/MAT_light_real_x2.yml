@@ -13,12 +13,12 @@ datasets:
     dataroot_gt: datasets/Open/Open_train_HR_sub.lmdb
     io_backend:
       type: lmdb
-    gt_size: 144
+    gt_size: 128
     use_hflip: true
     use_rot: true
     detail_draws: 2
-    batch_size_per_gpu: 16  # This is for a GPU. On a CPU, use 2 to 4.
-    num_worker_per_gpu: 4
+    batch_size_per_gpu: 6
+    num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
     degradation:
       resize: {bicubic: 18, lanczos: 6, box: 6, nearest: 5, bilinear: 2, hamming: 1, aliased: 2}
       rendered_prob: 0.5
@@ -56,26 +56,27 @@ network_g:
   upscale: 2
 
 path:
-  pretrain_network_g: MAT_light_x2
+  pretrain_network_g: experiments/MAT_light_real_x4/models/net_g_latest.pth  # or MAT_light_real_x4
+  strict_load_g: false  # The upsampler has another shape.
 
 train:
-  total_iter: 6000
-  warmup_iter: 100
+  total_iter: 2600
+  warmup_iter: 50
+  init: interpolate  # The upsampler starts as the x4 one, interpolated.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
-  cuda_graph: true
   optim_g:
     type: SOAP
-    lr: !!float 1.5e-3
+    lr: !!float 1.2e-3
     first_lr: !!float 2e-3
-    upsampler_lr: !!float 4e-5  # The upsampler's weights are far smaller than usual.
-    lr_factors: {conv: 0.5, channel: 3, position: 10}
+    upsampler_lr: !!float 3e-5  # Its weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
     normalize: true  # Easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
   pixel_opt:
     type: PatchRMSELoss
-    flat_weight: 0.06  # Flat colours stay flat out to the corners.
+    flat_weight: 0.1  # Flat colours stay flat out to the corners.
 
 val:
   val_freq: 5000
@@ -87,6 +88,6 @@ val:
       test_y_channel: true
 
 logger:
-  print_freq: 200
-  save_checkpoint_freq: 1000
+  print_freq: 100
+  save_checkpoint_freq: 250
   use_tb_logger: true

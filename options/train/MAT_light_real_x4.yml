@@ -13,12 +13,12 @@ datasets:
     dataroot_gt: datasets/Open/Open_train_HR_sub.lmdb
     io_backend:
       type: lmdb
-    gt_size: 288
+    gt_size: 256
     use_hflip: true
     use_rot: true
     detail_draws: 2
-    batch_size_per_gpu: 16  # This is for a GPU. On a CPU, use 2 to 4.
-    num_worker_per_gpu: 4
+    batch_size_per_gpu: 6
+    num_worker_per_gpu: 0  # On a GPU, raise this and the batch.
     degradation:
       resize: {bicubic: 18, lanczos: 6, box: 6, nearest: 5, bilinear: 2, hamming: 1, aliased: 2}
       rendered_prob: 0.5
@@ -59,26 +59,26 @@ path:
   pretrain_network_g: MAT_light_x4
 
 train:
-  total_iter: 5000
-  warmup_iter: 100
+  total_iter: 7250
+  warmup_iter: 50
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
-  cuda_graph: true
   optim_g:
     type: SOAP
-    lr: !!float 1.5e-3
-    first_lr: !!float 2e-3
-    upsampler_lr: !!float 4e-5  # The upsampler's weights are far smaller than usual.
-    lr_factors: {conv: 0.5, channel: 3, position: 10}
+    lr: !!float 2e-3
+    first_lr: !!float 3e-3
+    upsampler_lr: !!float 4e-5  # Its weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
     normalize: true  # Easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
+    decay_iter: 4000
   pixel_opt:
     type: PatchRMSELoss
-    flat_weight: 0.06  # Flat colours stay flat out to the corners.
+    flat_weight: 0.03  # Flat colours stay flat out to the corners.
 
 val:
-  val_freq: 5000
+  val_freq: 1000
   save_img: false
   metrics:
     psnr:
@@ -87,6 +87,6 @@ val:
       test_y_channel: true
 
 logger:
-  print_freq: 200
-  save_checkpoint_freq: 1000
+  print_freq: 100
+  save_checkpoint_freq: 250
   use_tb_logger: true

@@ -14,12 +14,12 @@ datasets:
     dataroot_lq: datasets/DIV2K/DIV2K_train_LR_bicubic_X2_sub.lmdb
     io_backend:
       type: lmdb
-    gt_size: 192
+    gt_size: 128
     use_hflip: true
     use_rot: true
-    detail_draws: 2  # Draw two random patches and keep the more detailed.
-    batch_size_per_gpu: 12  # This is for a GPU. On a CPU, use 2 to 4.
-    num_worker_per_gpu: 6
+    detail_draws: 4  # Draw four random patches and keep the most detailed.
+    batch_size_per_gpu: 2
+    num_worker_per_gpu: 0  # On a GPU, increase this and the batch size.
 
   val:
     name: Set5
@@ -37,28 +37,26 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 20000
-  warmup_iter: 100
+  total_iter: 10000
+  warmup_iter: 50
   init: interpolate  # Start close to bicubic interpolation.
   init_gain: 5  # Early updates disturb the interpolated image 5 times less.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
-  cuda_graph: true
   optim_g:
     type: SOAP
-    lr: !!float 2.5e-3
-    first_lr: !!float 4e-3
-    upsampler_lr: !!float 4e-5  # The upsampler's weights are far smaller than usual.
-    lr_factors: {conv: 0.5, channel: 3, position: 10}
+    lr: !!float 3e-3
+    first_lr: !!float 5e-3
+    upsampler_lr: !!float 5e-5  # The upsampler's weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
     normalize: true  # Normalize the gradients, so easy batches count as much as hard ones.
   scheduler:
     type: LinearDecayLR
-    decay_iter: 15000  # A run can be extended from any checkpoint before its decay.
   pixel_opt:
     type: PatchRMSELoss
 
 val:
-  val_freq: 5000
+  val_freq: 1000
   save_img: false
   metrics:
     psnr:
@@ -67,6 +65,6 @@ val:
       test_y_channel: true
 
 logger:
-  print_freq: 200
-  save_checkpoint_freq: 1000
+  print_freq: 100
+  save_checkpoint_freq: 500
   use_tb_logger: true

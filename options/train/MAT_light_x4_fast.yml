@@ -14,12 +14,12 @@ datasets:
     dataroot_lq: datasets/DIV2K/DIV2K_train_LR_bicubic_X4_sub.lmdb
     io_backend:
       type: lmdb
-    gt_size: 384
+    gt_size: 256
     use_hflip: true
     use_rot: true
-    detail_draws: 2  # Draw two random patches and keep the more detailed.
-    batch_size_per_gpu: 12  # This is for a GPU. On a CPU, use 2 to 4.
-    num_worker_per_gpu: 6
+    detail_draws: 4  # Draw four random patches and keep the most detailed.
+    batch_size_per_gpu: 2
+    num_worker_per_gpu: 0  # On a GPU, increase this and the batch size.
 
   val:
     name: Set5
@@ -38,17 +38,16 @@ path:
   strict_load_g: false  # The upsampler has another shape.
 
 train:
-  total_iter: 5000
-  warmup_iter: 100
+  total_iter: 2500
+  warmup_iter: 50
   init: interpolate  # Initialise the upsampler by interpolating the x2 one.
   precision: bf16  # Use fp32 on hardware without bf16 instructions.
-  cuda_graph: true
   optim_g:
     type: SOAP
-    lr: !!float 1.5e-3
-    first_lr: !!float 2e-3
-    upsampler_lr: !!float 4e-5  # The upsampler's weights are far smaller than usual.
-    lr_factors: {conv: 0.5, channel: 3, position: 10}
+    lr: !!float 3e-3
+    first_lr: !!float 5e-3
+    upsampler_lr: !!float 5e-5  # The upsampler's weights are far smaller than usual.
+    lr_factors: {conv: 0.5, channel: 4, position: 20}
     weight_decay: 0.1
     normalize: true  # Normalize the gradients, so easy batches count as much as hard ones.
   scheduler:
@@ -57,7 +56,7 @@ train:
     type: PatchRMSELoss
 
 val:
-  val_freq: 5000
+  val_freq: 1000
   save_img: false
   metrics:
     psnr:
@@ -66,6 +65,6 @@ val:
       test_y_channel: true
 
 logger:
-  print_freq: 200
-  save_checkpoint_freq: 1000
+  print_freq: 100
+  save_checkpoint_freq: 500
   use_tb_logger: true
