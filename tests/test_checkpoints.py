@@ -117,6 +117,14 @@ def test_pickled_code_is_refused_and_not_run(tmp_path, state, zipped):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_pickle_cannot_change_the_functions_that_it_may_call(tmp_path):
+    """With `dump_patches` on one of them, torch's older format would write a file."""
+    (tmp_path / "a.pth").write_bytes(b"ctorch._utils\n_rebuild_parameter\n(dVdump_patches\nI1\nsb.")
+    with pytest.raises(InputError, match="damaged"):
+        read_file(tmp_path / "a.pth")
+    assert not hasattr(torch._utils._rebuild_parameter, "dump_patches")
+
+
 @pytest.mark.parametrize("name", ["a.pth", "a.safetensors"])
 @pytest.mark.parametrize("damage", ["empty", "start", "half", "last byte", "web page"])
 def test_a_bad_download_is_refused(tmp_path, state, name, damage):

@@ -20,7 +20,7 @@ class _StateDictUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _PARTS_OF_A_STATE_DICT:
             raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not allowed")  # As `weights_only` words it.
-        return super().find_class(module, name)
+        return super().find_class(module, name).__call__  # The pickle can call this, but not set its attributes.
 
 
 _RESTRICTED_PICKLE = SimpleNamespace(
