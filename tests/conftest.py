@@ -1,4 +1,6 @@
 import os
+import sys
+from multiprocessing import forkserver
 
 import torch
 
@@ -13,3 +15,9 @@ SLOW = "gpu/test_builds.py", "gpu/test_command.py", "test_readme.py", "test_seei
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.path.as_posix().endswith(SLOW))
+
+
+def pytest_collection_finish():
+    """Start the fork server with the harness's modules. A process has only one, which another test would start."""
+    if "tests.training.harness" in sys.modules:
+        forkserver.ensure_running()
