@@ -80,6 +80,15 @@ def test_gelu_is_the_exact_one():
     )
 
 
+def test_spare_lanes_multiply_nothing_that_was_left_in_memory(poisoned, monkeypatch):
+    """The results would be right, but subnormal numbers there would make them slow."""
+    sums = []
+    monkeypatch.setattr(dense, "thread_sums", lambda *shape: sums.append(memory.thread_sums(*shape)) or sums[0])
+    x = memory.new_planes(torch.ones(1, 1, 9, 20), 5).fill_(1)
+    dense.backward(x, x, dense.Dense(torch.ones(1, 5, 5, 1, 1), torch.ones(5), FP32))
+    assert sums[0].isfinite().all()
+
+
 def test_nan_is_not_swallowed():
     net = lively("numba")
     net.body[0].mabs[1].attn.rpb[0].data[0, 2, 2] = torch.nan

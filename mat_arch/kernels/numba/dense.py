@@ -231,10 +231,9 @@ def backward(
     dx = new_planes(x, x.shape[1]) if dx is None else dx
     sums = thread_sums(sets, size * size, ceil_div(inputs + 1, PIXELS), ceil_div(outputs, OUTPUTS) * OUTPUTS, PIXELS)
     weights = _pack_weights(layer.weight.permute(0, 3, 4, 2, 1), len(x), layer.precision)
-    by_image, scratch = (
-        sums.expand(-1, len(x), -1, -1, -1, -1),
-        _scratch_panels(6, max(inputs, outputs, sum(groups.widths))),
-    )
+    by_image = sums.expand(-1, len(x), -1, -1, -1, -1)
+    # Spare lanes are multiplied too. If they held subnormal numbers, Intel's CPUs would take ten times as long.
+    scratch = _scratch_panels(6, max(inputs, outputs, sum(groups.widths))).zero_()
     kernels(layer.precision, groups)[1](dy, outputs, x, weights, residual, dx, by_image, filters, layer.eps, scratch)
     dw = sums.sum(0).permute(0, 3, 2, 4, 1).flatten(2, 3)[:, :outputs]
     return dx, dw[:, :, :inputs].reshape(layer.weight.shape), dw[:, :, inputs, size * size // 2].sum(0)
